@@ -1,0 +1,96 @@
+"""The settings that every family has."""
+
+from typing import Any, Literal
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+
+from .pipeline import TASK, VQAPipeline, register_tasks
+
+FORMAT_VERSION = 1
+
+
+@strict
+class VQAConfig(PreTrainedConfig):
+    """Settings shared by all families.
+
+    Args:
+        vocab_size: Rows of the word table.
+        word_dim: Width of a word vector. With a text encoder, it is that encoder's width.
+        visual_feat_dim: Width of a region.
+        text_encoder_config: The config of a pretrained text encoder that takes the word table's place.
+        freeze_words: Do not train the word table or the text encoder.
+        standardize_features: Shift and scale the regions by statistics that are saved with the model.
+        answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
+        blind: Ignore the image. This gives the question-only floor that a model should beat.
+        loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
+            `train` gives vote shares) score with a softmax.
+        logit_scale, logit_shift: The calibration, applied to every logit.
+    """
+
+    vocab_size: int = 20572
+    word_dim: int = 300
+    visual_feat_dim: int = 2048
+    pad_token_id: int = 0
+    text_encoder_config: dict | None = None
+    freeze_words: bool = False
+    standardize_features: bool = False
+    answer_prior: bool = False
+    blind: bool = False
+    loss: Literal["bce", "ce", "kl"] = "bce"
+    logit_scale: float | int = 1.0
+    logit_shift: float | int = 0.0
+    format_version: int = FORMAT_VERSION
+
+    keys_to_ignore_at_inference = [
+        "text_weights",
+        "visual_weights",
+        "text_attentions",
+        "visual_attentions",
+        "cross_attentions",
+    ]
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This model has format version {self.format_version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade hf_mcan."
+            )
+        if self.text_encoder_config is not None:
+            self.word_dim = self.text_encoder_config.get("hidden_size") or self.text_encoder_config["dim"]
+        if self.id2label is None:  # type: ignore[has-type]
+            kwargs.setdefault("num_labels", 3129)
+        if __name__.startswith("hf_mcan."):
+            # `pipeline` would demand trust for a task listed here, although the package has registered it.
+            kwargs.pop("custom_pipelines", None)
+        super().__post_init__(**kwargs)
+        self.label2id = {answer: index for index, answer in self.id2label.items()}
+
+    def validate_sizes(self) -> None:
+        for name, value in vars(self).items():
+            is_size = name.endswith(("_size", "_dim", "_heads", "_layers", "glimpses", "_factor", "_rank"))
+            if is_size and isinstance(value, int) and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}.")
+            if name.endswith("dropout") and not 0 <= value < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, not {value}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Also name the code that `save_pretrained` copies, so that the folder loads without this package."""
+        settings = super().to_dict()
+        package, _, module = type(self).__module__.rpartition(".")
+        if package == __package__:
+            modeling = f"{module.replace('configuration', 'modeling')}.{type(self).__name__.removesuffix('Config')}"
+            settings["auto_map"] = {
+                "AutoConfig": f"{module}.{type(self).__name__}",
+                "AutoModel": f"{modeling}Model",
+                "AutoModelForVisualQuestionAnswering": f"{modeling}ForVisualQuestionAnswering",
+            }
+            settings["custom_pipelines"] = {
+                TASK: {"impl": f"pipeline.{VQAPipeline.__name__}", "pt": ["AutoModelForVisualQuestionAnswering"]}
+            }
+        return settings
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: str = "AutoConfig") -> None:
+        """`transformers` calls this when it loads a checkpoint's own code, which then needs the task names too."""
+        register_tasks()

@@ -1,0 +1,98 @@
+"""The visual question answering pipeline. It lives beside the models so that it is copied into every checkpoint."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any
+
+from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
+
+TASK = "mcan-vqa"
+REVIVED_TASKS = ("visual-question-answering", "vqa")
+DEFAULT_BATCH_SIZE = 32
+
+
+class VQAPipeline(Pipeline):
+    """Answers questions about images. Each answer is a list of `{"score", "answer"}`, best first.
+
+    Call it with an image and a question; a dict with those two keys; a list, generator or data set of such dicts; or a
+    list on either side. Two lists give every pair, with the questions as the outer loop. An image is a PIL image, a
+    path, a URL or ready-made regions.
+    """
+
+    _load_processor = True
+    _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.processor.to(self.device)
+
+    def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:
+        batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
+        kwargs.pop("num_workers", None)
+        if image is None:
+            raise ValueError("Give an image and a question.")
+        if question is None:
+            pairs, single = ([image], True) if isinstance(image, Mapping) else (image, False)
+        else:
+            images, questions = (list(side) if _is_many(side) else [side] for side in (image, question))
+            pairs = [{"image": one, "question": text} for text in questions for one in images]
+            single = not (_is_many(image) or _is_many(question))
+        if not _is_many(pairs):
+            raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
+
+        preprocess, _, postprocess = self._sanitize_parameters(**kwargs)
+        answers = self._answer(
+            iter(pairs), batch_size, self._preprocess_params | preprocess, self._postprocess_params | postprocess
+        )
+        if single:
+            return next(answers)
+        return list(answers) if isinstance(pairs, Sized) else answers
+
+    def _answer(self, pairs: Iterator, batch_size: int, preprocess: dict, postprocess: dict) -> Iterator[list[dict]]:
+        # The inherited loop preprocesses pairs one by one, and so would encode a picture for each of its questions.
+        while batch := list(islice(pairs, batch_size)):
+            yield from self.run_single(batch, preprocess, {}, postprocess)
+
+    def _sanitize_parameters(
+        self, top_k: int | None = None, timeout: float | None = None, padding: Any = None, truncation: Any = None
+    ) -> tuple[dict, dict, dict]:
+        """`padding` and `truncation` are accepted and change nothing: the model fixes both."""
+        if top_k is not None and top_k < 1:
+            raise ValueError(f"top_k must be at least 1, not {top_k}.")
+        return {} if timeout is None else {"timeout": timeout}, {}, {} if top_k is None else {"top_k": top_k}
+
+    def preprocess(self, pairs: list[Mapping], timeout: float | None = None) -> Any:
+        if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
+            raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
+        images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
+        regions = self.processor.to_regions(images, timeout)
+        return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
+
+    def _forward(self, inputs: Mapping) -> dict:
+        return {"logits": self.model(**inputs, return_dict=True).logits}
+
+    def postprocess(self, outputs: dict, top_k: int = 5) -> list[list[dict]]:
+        return self.model.top_answers(outputs["logits"], top_k)
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        # The inherited method leaves out the processor's settings.
+        self.model.save_pretrained(save_directory, **kwargs)
+        self.processor.save_pretrained(save_directory)
+
+
+def _is_many(value: Any) -> bool:
+    """Whether this is a collection of inputs. Arrays are single images or regions."""
+    if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 0) > 1:
+        return False
+    return isinstance(value, Iterable) or (isinstance(value, Sized) and hasattr(value, "__getitem__"))
+
+
+def register_tasks() -> None:
+    """Register our task, and bring back the two names that `transformers` removed unless someone else has them."""
+    registry = pipelines.PIPELINE_REGISTRY
+    if TASK not in registry.supported_tasks:
+        registry.register_pipeline(TASK, VQAPipeline, pt_model=AutoModelForVisualQuestionAnswering, type="multimodal")
+    for name in REVIVED_TASKS:
+        if name not in registry.supported_tasks:
+            getattr(pipelines, "REMOVED_TASKS", {}).pop(name, None)
+            registry.task_aliases.setdefault(name, TASK)

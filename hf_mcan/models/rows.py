@@ -1,0 +1,60 @@
+"""The row layout that every layer works on: one row for each word or region, with no rows for padding."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+class Rows:
+    """Moves between a padded batch, (batch, items, ...), and its rows, (rows, ...).
+
+    Under `torch.compile` the padding stays among the rows, so that no shape depends on the data.
+    """
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask  # (batch, items); True where the item is real
+        self.index: Tensor | None = None
+        if not torch.compiler.is_compiling():
+            index = mask.flatten().nonzero()[:, 0]
+            if torch.jit.is_tracing() or len(index) < mask.numel():
+                self.index = index
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return self.mask.sum(1).tolist()
+
+    def pack(self, padded: Tensor) -> Tensor:
+        rows = padded.flatten(0, 1)
+        return rows if self.index is None else rows.index_select(0, self.index)
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """Lay (rows, width) out as (batch, items, width), with zeros for padding."""
+        batch, items = self.mask.shape
+        if self.index is not None:
+            padded = rows.new_zeros(batch * items, rows.shape[-1])
+            padded[self.index] = rows
+            return padded.view(batch, items, rows.shape[-1])
+        padded = rows.reshape(batch, items, rows.shape[-1])
+        return padded * self.mask[..., None] if torch.compiler.is_compiling() else padded
+
+    def spread(self, per_example: Tensor) -> Tensor:
+        """Give each row the vector of its example: (batch, width) to (rows, width)."""
+        owners = torch.arange(self.mask.shape[0], device=self.mask.device)[:, None].expand_as(self.mask)
+        return per_example.index_select(0, self.pack(owners))
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Turn (rows, glimpses) scores into (batch, glimpses, items) weights over each example's real items."""
+        return masked_softmax(self.pad(scores).transpose(1, 2), self.mask[:, None])
+
+    def select(self, rows: Tensor, examples: Tensor | None) -> tuple[Tensor, "Rows"]:
+        """Repeat or reorder whole examples."""
+        if examples is None:
+            return rows, self
+        selected = Rows(self.mask[examples])
+        return selected.pack(self.pad(rows)[examples]), selected
+
+
+def masked_softmax(scores: Tensor, keep: Tensor) -> Tensor:
+    # The type's own minimum neither overflows in fp16 nor gives NaN, as -1e9 and -inf do.
+    return scores.masked_fill(~keep, torch.finfo(scores.dtype).min).softmax(-1)

@@ -1,0 +1,220 @@
+"""The one processor of all model families."""
+
+import inspect
+import json
+import shutil
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from transformers import BatchFeature, ProcessorMixin
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from .encoder import ImageEncoder
+from .pictures import read_picture
+from .regions import Regions
+
+MAX_QUESTION_CHARACTERS = 10_000
+ENCODER_FOLDER = "image_encoder"
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+
+
+class MCANProcessor(ProcessorMixin):
+    """Turns questions, and images or ready-made regions, into model inputs.
+
+    Args:
+        tokenizer: From `build_tokenizer`, or a pretrained text encoder's own.
+        encoder: The frozen image encoder: an `ImageEncoder`, a Hub id or a folder. Without one, only regions are taken.
+        max_question_length: Tokens past this are cut, with a warning.
+        max_regions: Only the first so many regions of an image are used.
+        feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
+    """
+
+    model_input_names = ["input_ids", "attention_mask", "visual_feats", "visual_attention_mask", "visual_pos"]
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        encoder: ImageEncoder | dict | str | Path | None = None,
+        max_question_length: int = 64,
+        max_regions: int | None = None,
+        feature_source: str | None = None,
+    ) -> None:
+        super().__init__(tokenizer)
+        if isinstance(encoder, dict):
+            encoder = ImageEncoder(**encoder)
+        self.encoder = ImageEncoder.from_name(encoder) if isinstance(encoder, str | Path) else encoder
+        self.max_question_length = max_question_length
+        self.max_regions = max_regions
+        self.feature_source = feature_source
+        self._last_picture: tuple[Any, Regions] | None = None
+
+    def __call__(
+        self,
+        images: Any = None,
+        text: str | Sequence[str] | None = None,
+        regions: Any = None,
+        return_tensors: str | None = "pt",
+        share_images: bool = False,
+        padding: Any = True,
+        truncation: Any = True,
+    ) -> BatchFeature:
+        """Give one image for each question, or one for all. Questions are always padded and truncated.
+
+        With `share_images`, an image that is repeated appears once, and `image_index` says whose it is.
+        """
+        if text is None or (images is None) == (regions is None):
+            raise ValueError("Give `text`, and either `images` or `regions`.")
+        questions = [text] if isinstance(text, str) else list(text)
+        if regions is None:
+            regions = self.to_regions(images if isinstance(images, list | tuple) else [images])
+        elif _is_regions(regions):
+            regions = [regions]
+        regions = list(regions) * (len(questions) if len(regions) == 1 else 1)
+        if len(regions) != len(questions) or not questions:
+            raise ValueError(f"Got {len(questions)} questions for {len(regions)} images.")
+
+        inputs = self.tokenize(questions)
+        if share_images:
+            distinct = {id(one): one for one in regions}
+            rows = {key: row for row, key in enumerate(distinct)}
+            inputs["image_index"] = np.array([rows[id(one)] for one in regions])
+            regions = list(distinct.values())
+        return BatchFeature(inputs | self.pad_regions(regions), tensor_type=return_tensors)
+
+    def token_ids(self, questions: Sequence[str]) -> list[list[int]]:
+        """Each question's ids, cut to `max_question_length`."""
+        for question in questions:
+            if not isinstance(question, str):
+                raise ValueError(f"A question must be text, not {type(question).__name__}.")
+            if len(question) > MAX_QUESTION_CHARACTERS:
+                raise ValueError(
+                    f"A question has {len(question):,} characters; the limit is {MAX_QUESTION_CHARACTERS:,}."
+                )
+        options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+        ids = self.tokenizer(list(questions), **options).input_ids
+        limit = self.max_question_length
+        if any(len(one) > limit for one in ids):
+            warnings.warn(f"Questions longer than this model's {limit} tokens are cut short.", stacklevel=1)
+            ids = self.tokenizer(list(questions), truncation=True, max_length=limit, **options).input_ids
+        return ids
+
+    def tokenize(self, questions: Sequence[str]) -> dict[str, np.ndarray]:
+        ids = self.token_ids(questions)
+        lengths = np.array([len(one) for one in ids])
+        mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+        input_ids = np.full(mask.shape, self.tokenizer.pad_token_id)
+        input_ids[mask] = [token for one in ids for token in one]
+        return {"input_ids": input_ids, "attention_mask": mask.astype(np.int64)}
+
+    def pad_regions(self, regions: Sequence[Any], dtype: Any = np.float32) -> dict[str, np.ndarray]:
+        # A checkpoint's own code has its own `Regions` class, so look for the attribute and not the type.
+        images = [one if hasattr(one, "features") else Regions(one) for one in regions]
+        for identity in {image.encoder for image in images}:
+            self.check_source(identity)
+        if len(widths := {image.features.shape[1] for image in images}) > 1:
+            raise ValueError(f"The regions have different widths: {sorted(widths)}.")
+        counts = np.array([len(image.features[: self.max_regions]) for image in images])
+        mask = np.arange(max(counts.max(), 1)) < counts[:, None]
+        features = np.zeros((*mask.shape, widths.pop()), dtype)
+        for row, image, count in zip(features, images, counts, strict=True):
+            row[:count] = image.features[:count]
+        inputs = {"visual_feats": features, "visual_attention_mask": mask.astype(np.int64)}
+        if len(boxes := [image.boxes[: self.max_regions] for image in images if image.boxes is not None]) == len(
+            images
+        ):
+            inputs["visual_pos"] = np.zeros((*mask.shape, 4), np.float32)
+            inputs["visual_pos"][mask] = np.concatenate(boxes)
+        return inputs
+
+    def check_source(self, identity: str | None) -> None:
+        expected = self.feature_source if self.encoder is None else self.encoder.identity
+        if identity and expected and identity != expected:
+            raise ValueError(f"The model was trained on {expected}, and these features come from {identity}.")
+
+    def to_regions(self, images: Sequence[Any], timeout: float | None = None) -> list[Any]:
+        """Encode each distinct image once, and let ready-made regions through.
+
+        The last picture's regions are kept, so that further questions about it do not encode it again.
+        """
+        keys = [image if isinstance(image, str | Path) else id(image) for image in images]
+        found = dict(zip(keys, images, strict=True))
+        if not (unencoded := [key for key, image in found.items() if not _is_regions(image)]):
+            return list(images)
+        if self.encoder is None:
+            raise ValueError(
+                "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
+                "way, or train one with an encoder."
+            )
+        pixels = {key: self.encoder.resize(read_picture(found[key], timeout)) for key in unencoded}
+        contents = {key: (self.encoder.identity, picture.tobytes()) for key, picture in pixels.items()}
+        known = dict([self._last_picture]) if self._last_picture else {}
+        new = {contents[key]: picture for key, picture in pixels.items() if contents[key] not in known}
+        known.update(zip(new, self.encoder.encode(list(new.values())), strict=True))
+        last = contents[unencoded[-1]]
+        self._last_picture = last, known[last]
+        return [known[contents[key]] if key in contents else found[key] for key in keys]
+
+    def to(self, device: torch.device | str) -> Self:
+        """Choose where images are encoded."""
+        if self.encoder is not None:
+            self.encoder.to(device)
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        encoder = None if self.encoder is None else self.encoder.to_dict()
+        if self.encoder is not None and self.encoder.is_local:
+            encoder = self.encoder.to_dict() | {"name": ENCODER_FOLDER}
+        return {
+            "processor_class": MCANProcessor.__name__,
+            "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
+            "encoder": encoder,
+            "max_question_length": self.max_question_length,
+            "max_regions": self.max_regions,
+            "feature_source": self.feature_source,
+        }
+
+    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> Any:
+        """Also copy the processor's code, and an encoder that came from a local folder."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        source = inspect.getfile(MCANProcessor)
+        for file in (source, *get_relative_import_files(source)):
+            shutil.copyfile(file, folder / Path(file).name)
+        if self.encoder is not None and self.encoder.is_local:
+            self.encoder.copy_to(folder / ENCODER_FOLDER)
+        files = super().save_pretrained(str(folder))
+        _forget_local_paths(folder / "tokenizer_config.json")
+        if push_to_hub:
+            self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
+        return files
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
+        encoder = (loaded[0] if isinstance(loaded, tuple) else loaded).encoder
+        if encoder is not None and encoder.is_local and encoder.name == ENCODER_FOLDER:
+            hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+            encoder.find_in(str(pretrained_model_name_or_path), Path(kwargs.get("subfolder", ""), ENCODER_FOLDER), hub)
+        return loaded
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: str = "AutoProcessor") -> None:
+        """Nothing to do: the code is always saved."""
+
+
+def _is_regions(value: Any) -> bool:
+    """A 2-D array of floats is an image's regions. One of integers is a grey picture."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 2 and value.dtype.kind == "f"
+    return value.ndim == 2 if isinstance(value, torch.Tensor) else hasattr(value, "features")
+
+
+def _forget_local_paths(file: Path) -> None:
+    """Tokenizers record the files that they were read from, which are no one else's business."""
+    settings = json.loads(file.read_text(encoding="utf-8"))
+    kept = {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}
+    file.write_text(json.dumps(kept, indent=2, ensure_ascii=False), encoding="utf-8")
