@@ -1,0 +1,1 @@
+"""Checkpoints of mcan-vqa and OpenVQA to whole models."""

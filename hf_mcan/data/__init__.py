@@ -1,0 +1,1 @@
+"""Examples, regions and batches."""

@@ -1,0 +1,44 @@
+"""The error report: one HTML page that needs no other file and runs no script."""
+
+import base64
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Template
+
+from ..data.questions import Questions, undecoded_images
+from ..files import StrPath, write_text
+from ..processing.pictures import read_picture
+from .summary import Outcome
+
+MISTAKES, CONFUSIONS = 24, 15
+THUMBNAIL = (320, 320)
+
+
+def write_report(file: StrPath, scores: dict[str, Any], questions: Questions, outcome: Outcome, examples: Any) -> None:
+    wrong = sorted((outcome.scores == 0).nonzero()[0].tolist(), key=lambda row: -outcome.confidence[row])
+    confusions = Counter((questions[row]["answer"].casefold(), outcome.answers[row].casefold()) for row in wrong)
+    images = undecoded_images(examples) if "image" in examples.column_names else None
+    mistakes = [
+        questions[row]
+        | {
+            "given": outcome.answers[row],
+            "confidence": outcome.confidence[row],
+            "picture": images and _thumbnail(images[questions[row]["row"]]["image"]),
+        }
+        for row in wrong[:MISTAKES]
+    ]
+    template = Template(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
+    write_text(file, template.render(scores, confusions=confusions.most_common(CONFUSIONS), mistakes=mistakes))
+
+
+def _thumbnail(image: Any) -> str | None:
+    try:
+        picture = read_picture(image)
+    except ValueError:  # with --features, the image files need not exist
+        return None
+    picture.thumbnail(THUMBNAIL)
+    picture.save(jpeg := io.BytesIO(), "JPEG")
+    return base64.b64encode(jpeg.getvalue()).decode()

@@ -1,0 +1,101 @@
+"""From a model's answers to the figures that `evaluate` reports. All are in percent."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ..data.answers import ANNOTATORS, AnswerList, label_key
+from ..data.questions import Questions
+from .calibration import calibration_bins, calibration_error
+from .inference import Answerer
+from .scores import DEFAULT_VARIANT, metric_name, question_score
+
+COVERAGES = (10, 25, 50, 75, 90, 100)
+
+
+@dataclass
+class Outcome:
+    """For each question: the best answer, the model's score for it, and what that answer earns."""
+
+    answers: list[str]
+    confidence: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
+        best = [answers[0] for answers in answerer.answers(questions)]
+        pairs = zip(best, questions.columns["answers"], strict=True)
+        scores = [question_score(one["answer"], references, variant) for one, references in pairs]
+        return cls([one["answer"] for one in best], np.array([one["score"] for one in best]), np.array(scores))
+
+
+def percent(values: Any) -> float:
+    return round(100 * float(np.mean(values)), 2)
+
+
+def summarize(
+    answerer: Answerer, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT
+) -> dict[str, Any]:
+    references = questions.columns["answers"]
+    known = AnswerList(answerer.model.config.id2label.values())
+    covered = [
+        any(known.find(one, len(answers) == ANNOTATORS) is not None for one in answers) for answers in references
+    ]
+    bins = calibration_bins(outcome.confidence, outcome.scores)
+    shuffled = shuffle_pictures(questions)
+    return {
+        "accuracy": percent(outcome.scores),
+        "questions": len(questions),
+        "metric": metric_name(references, variant),
+        "interval_95": wilson_interval(float(outcome.scores.mean()), len(questions)),
+        "answers_covered": sum(covered),
+        "answer_coverage": percent(covered),
+        "shuffled_accuracy": None if shuffled is None else percent(Outcome.of(answerer, shuffled, variant).scores),
+        "by_answer_type": by_type(questions.columns.get("answer_type"), outcome.scores),
+        "by_question_type": by_type(questions.columns.get("question_type"), outcome.scores),
+        "calibration_error": calibration_error(bins),
+        "calibration": bins,
+        "accuracy_at_coverage": accuracy_at_coverage(outcome),
+    }
+
+
+def wilson_interval(mean: float, count: int, z: float = 1.96) -> list[float]:
+    centre, spread = mean + z**2 / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / count) ** 2 / 4)
+    return [percent(max(centre + side, 0) / (1 + z**2 / count)) for side in (-spread, spread)]
+
+
+def shuffle_pictures(questions: Questions) -> Questions | None:
+    """The same questions, each about another of their pictures."""
+    keys = list(dict.fromkeys(questions.columns["image_id"]))
+    random.Random(0).shuffle(keys)
+    other = dict(zip(keys, keys[1:] + keys[:1], strict=True))
+    return questions.with_images([other[key] for key in questions.columns["image_id"]]) if len(keys) > 1 else None
+
+
+def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dict[str, Any]]:
+    spelling: dict[str, str] = {}
+    for name, _ in Counter(filter(None, types or [])).most_common():
+        spelling.setdefault(label_key(name), name)
+    groups: dict[str, list[float]] = {name: [] for name in spelling.values()}
+    for kind, score in zip(types or [], scores, strict=False):
+        if kind:
+            groups[spelling[label_key(kind)]].append(score)
+    return {name: {"accuracy": percent(group), "questions": len(group)} for name, group in groups.items()}
+
+
+def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
+    """If only answers that score at least `threshold` are given: the share of questions answered, and their accuracy."""
+    descending = np.sort(outcome.confidence)[::-1]
+    thresholds = dict.fromkeys(float(descending[math.ceil(len(descending) * share / 100) - 1]) for share in COVERAGES)
+    return [
+        {
+            "coverage": percent(kept := outcome.confidence >= one),
+            "accuracy": percent(outcome.scores[kept]),
+            "threshold": one,
+        }
+        for one in thresholds
+    ]

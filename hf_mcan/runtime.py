@@ -1,0 +1,27 @@
+"""Devices, processes and progress."""
+
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from tqdm.auto import tqdm
+
+logger = logging.getLogger("hf_mcan")
+logger.addFilter(lambda record: is_main_process())
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def processes() -> PartialState:
+    # Without `cpu=True`, processes that a launcher starts on a machine with no GPU would not connect.
+    return PartialState(cpu=int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available())
+
+
+def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:
+    """A bar on standard error, for work that lasts over a second."""
+    return tqdm(items, description, unit=f" {unit}", delay=1, mininterval=1, disable=not is_main_process(), **options)

@@ -1,0 +1,1 @@
+"""From examples to a saved model."""

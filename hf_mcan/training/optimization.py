@@ -1,0 +1,54 @@
+"""A recipe's optimiser and learning-rate schedule."""
+
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..models.modeling_vqa import VQAForAnswering
+from .recipes import Recipe
+
+WARMUP_SHARE = 0.1
+
+
+def loss_scale(recipe: Recipe) -> int:
+    """The papers sum the loss over the batch, and our models average it. Adam is blind to that, but for its constants."""
+    return recipe.batch_size if recipe.summed_loss else 1
+
+
+def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimizer:
+    pretrained = set(model.model.words.parameters()) if model.config.text_encoder_config else set()
+    groups: dict[tuple[float, float], list] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            rate = recipe.learning_rate * (recipe.text_rate if parameter in pretrained else 1)
+            is_spared = recipe.optimizer == "adamw" and parameter.ndim < 2
+            groups.setdefault((rate, 0 if is_spared else recipe.weight_decay), []).append(parameter)
+    decay_scale = 1 if recipe.optimizer == "adamw" else loss_scale(recipe)
+    parameters = [
+        {"params": group, "lr": rate, "weight_decay": decay / decay_scale} for (rate, decay), group in groups.items()
+    ]
+
+    options: dict[str, Any] = {"lr": recipe.learning_rate, "eps": recipe.epsilon / loss_scale(recipe)}
+    first, second = recipe.betas
+    if recipe.optimizer == "rmsprop":
+        return torch.optim.RMSprop(parameters, momentum=first, alpha=second, **options)
+    if recipe.optimizer == "adamax":
+        return torch.optim.Adamax(parameters, betas=(first, second), **options)
+    adam = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    return adam(parameters, betas=(first, second), fused=True, **options)
+
+
+def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+    if recipe.schedule == "exponential":
+        return recipe.decay_factor ** (step / recipe.decay_steps)
+    if recipe.schedule == "linear":
+        total = recipe.epochs * steps_per_epoch
+        return min((step + 1) / (WARMUP_SHARE * total), (total - step) / ((1 - WARMUP_SHARE) * total), 1)
+    epoch = step // steps_per_epoch
+    warmup = min((epoch + 1) / (recipe.warmup_epochs + 1), 1)
+    return warmup * recipe.decay_factor ** sum(epoch >= start for start in recipe.decay_epochs)
+
+
+def make_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_epoch: int) -> LambdaLR:
+    return LambdaLR(optimizer, lambda step: rate_factor(recipe, step, steps_per_epoch))

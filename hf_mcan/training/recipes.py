@@ -1,0 +1,226 @@
+"""Named ways to train: the papers' own, and one that is sized to small data."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from huggingface_hub.dataclasses import strict
+from huggingface_hub.errors import StrictDataclassError
+from transformers import PreTrainedConfig
+
+from ..data.answers import PAPER_MIN_COUNT
+from ..errors import InputError, check_choice
+from ..families import FAMILIES
+
+SMALL_DATA, PAPER = "small-data", "paper"
+LARGE_DATA_QUESTIONS = 100_000
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+NO_ENCODER = "none"
+# These follow from the data, the encoders or the calibration.
+DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
+DERIVED_FIELDS |= {"logit_scale", "logit_shift"}
+
+
+@strict
+@dataclass
+class Recipe:
+    """Everything about a run but its data. The defaults are MCAN's paper's.
+
+    Args:
+        config: Fields of the model's config.
+        batch_size: Questions in one update, over all processes and accumulation steps.
+        schedule: `steps` warms up by whole epochs and multiplies by `decay_factor` at each of `decay_epochs`, counted
+            from 0. `linear` rises for a tenth of the run and falls to zero. `exponential` multiplies by `decay_factor`
+            over each `decay_steps` steps.
+        summed_loss: `epsilon`, `max_grad_norm` and coupled `weight_decay` are as given for a loss summed over the batch.
+        text_encoder: A pretrained question encoder, or "none" for word vectors.
+        text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
+        min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
+        holdout: The share of the images or groups to hold out, when there is no evaluation data.
+        start_from_frequencies: Start each answer's bias at the logarithm of its frequency.
+        final_fit: After scoring and calibrating on the held-out part, train again on everything.
+        checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
+        workers: Loader processes. By default none on a CPU, and four for each GPU.
+        compile: Use `torch.compile`.
+        report_to: `Trainer`'s loggers, such as `tensorboard` or `wandb`.
+    """
+
+    name: str = ""
+    model: str = "mcan"
+    config: dict = field(default_factory=dict)
+    epochs: int = 13
+    batch_size: int = 64
+    accumulation_steps: int = 1
+    optimizer: Literal["adam", "adamw", "adamax", "rmsprop"] = "adam"
+    learning_rate: float | int = 1e-4
+    betas: list = field(default_factory=lambda: [0.9, 0.98])
+    epsilon: float | int = 1e-9
+    weight_decay: float | int = 0.0
+    max_grad_norm: float | int = 0.0
+    summed_loss: bool = True
+    schedule: Literal["steps", "linear", "exponential"] = "steps"
+    warmup_epochs: int = 3
+    decay_epochs: list = field(default_factory=lambda: [10, 12])
+    decay_factor: float | int = 0.2
+    decay_steps: int = 360_000
+    text_encoder: str = NO_ENCODER
+    text_rate: float | int = 0.05
+    max_question_length: int = 14
+    max_regions: int | None = 100
+    min_answer_count: int | None = None
+    holdout: float | int = 0.1
+    start_from_frequencies: bool = False
+    final_fit: bool = False
+    calibrate: bool = True
+    checkpoint_steps: int | None = None
+    workers: int | None = None
+    compile: bool = False
+    report_to: str | list = "none"
+
+    def validate_ranges(self) -> None:
+        for name in (
+            "batch_size",
+            "accumulation_steps",
+            "learning_rate",
+            "max_question_length",
+            "max_regions",
+            "checkpoint_steps",
+        ):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value}.")
+        if self.epochs < 0 or not 0 <= self.holdout < 1:
+            raise ValueError(
+                f"epochs ({self.epochs}) cannot be negative, and holdout ({self.holdout}) is from 0 to under 1."
+            )
+
+
+_ADAMAX: dict[str, Any] = {
+    "optimizer": "adamax",
+    "learning_rate": 2e-3,
+    "betas": [0.9, 0.999],
+    "batch_size": 512,
+    "max_grad_norm": 0.25,
+}
+_MFB: dict[str, Any] = {"learning_rate": 7e-4, "betas": [0.9, 0.99]}
+_OWN_CODE: dict[str, Any] = {"epsilon": 1e-8, "warmup_epochs": 0, "max_regions": None}  # the rest follow OpenVQA
+PAPER_RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("mcan-small"),
+        Recipe("mcan-large", config={"hidden_size": 1024}, learning_rate=7e-5, accumulation_steps=2),
+        Recipe("ban", "ban", decay_factor=0.25, **_ADAMAX),
+        Recipe("butd", "butd", **_ADAMAX),
+        Recipe("mfb", "mfb", decay_epochs=[6, 12], decay_factor=0.5, **_MFB),
+        Recipe("mfh", "mfh", decay_factor=0.25, **_MFB),
+        Recipe(
+            "dcn",
+            "dcn",
+            {"freeze_words": True},
+            epochs=16,
+            batch_size=320,
+            learning_rate=1e-3,
+            betas=[0.9, 0.999],
+            weight_decay=1e-4,
+            decay_epochs=[7, 14],
+            decay_factor=0.5,
+            **_OWN_CODE,
+        ),
+        Recipe(
+            "hiecoatt",
+            "hiecoatt-parallel",
+            epochs=256,
+            batch_size=300,
+            optimizer="rmsprop",
+            learning_rate=4e-4,
+            betas=[0.0, 0.99],
+            summed_loss=False,
+            schedule="exponential",
+            decay_factor=0.1,
+            max_question_length=26,
+            **_OWN_CODE,
+        ),
+    )
+}
+
+
+def small_data_recipe(model: str, questions: Sequence[str]) -> Recipe:
+    """docs/results.md has what each choice is worth."""
+    batch_size = 32
+    foreign = sum(
+        any(letter.isalpha() and not letter.isascii() for letter in text) for text in questions if not text.isascii()
+    )
+    shared = {"loss": "ce", "standardize_features": True, "answer_prior": True, "freeze_words": True}
+    return Recipe(
+        SMALL_DATA,
+        model,
+        FAMILIES[model].config_at(128 if len(questions) < 30_000 else 256) | shared,
+        epochs=min(max(round(60_000 / len(questions)), 5), 40),
+        batch_size=batch_size,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        epsilon=1e-8,
+        weight_decay=0.05,
+        max_grad_norm=1.0,
+        summed_loss=False,
+        schedule="linear",
+        text_encoder=MULTILINGUAL_ENCODER if foreign > 0.02 * len(questions) else ENGLISH_ENCODER,
+        max_question_length=64,
+        max_regions=None,
+        start_from_frequencies=True,
+        final_fit=True,
+    )
+
+
+def choose_recipe(name: str | None, model: str | None, questions: Sequence[str]) -> Recipe:
+    is_large = len(questions) >= LARGE_DATA_QUESTIONS
+    name = name or (PAPER if is_large else SMALL_DATA)
+    check_choice(name, [SMALL_DATA, PAPER, *PAPER_RECIPES], "recipe")
+    model = model or (PAPER_RECIPES[name].model if name in PAPER_RECIPES else "mcan")
+    check_choice(model, FAMILIES, "model")
+    if name == SMALL_DATA:
+        recipe = small_data_recipe(model, questions)
+    else:
+        recipe = PAPER_RECIPES[FAMILIES[model].paper if name == PAPER else name]
+        if name != PAPER and FAMILIES[recipe.model].paper != FAMILIES[model].paper:
+            raise InputError(f"The recipe {name} is for {recipe.model}, not {model}. Try --recipe {PAPER}.")
+    config = recipe.config | FAMILIES[model].variant
+    return replace(recipe, model=model, config=config, min_answer_count=PAPER_MIN_COUNT if is_large else 1)
+
+
+def config_fields(model: str) -> list[str]:
+    inherited = {one.name for one in dataclasses.fields(PreTrainedConfig)} | DERIVED_FIELDS
+    return [
+        one.name for one in dataclasses.fields(FAMILIES[model].model_class.config_class) if one.name not in inherited
+    ]
+
+
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """From NAME=VALUE texts. A value is JSON where it can be, and text otherwise."""
+    settings = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"A setting is written NAME=VALUE, not {assignment!r}.")
+        try:
+            settings[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        except ValueError:
+            settings[name] = text
+    return settings
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Change fields of the recipe and of its model's config, by name."""
+    own = [one.name for one in dataclasses.fields(Recipe) if one.name not in ("name", "model", "config")]
+    for name in settings:
+        if name in DERIVED_FIELDS | {"num_labels"}:
+            raise InputError(f"{name} follows from the data and the encoders, and cannot be set.")
+        check_choice(name, config_fields(recipe.model) + own, f"{recipe.model} setting")
+    config = recipe.config | {name: value for name, value in settings.items() if name not in own}
+    try:
+        FAMILIES[recipe.model].model_class.config_class(**config)
+        return replace(recipe, config=config, **{name: value for name, value in settings.items() if name in own})
+    except StrictDataclassError as error:
+        raise InputError(f"Bad setting: {error.__cause__ or error}") from error

@@ -1,0 +1,62 @@
+"""The output folder of a run, and what lets the run go on after a kill."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, reading
+from ..files import StrPath, holds_files, read_json, write_json
+from ..runtime import is_main_process, processes
+
+FORMAT_VERSION = 1
+RECORD = "training.json"
+
+
+def check_same_plan(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+    if changes := [
+        f"{key} was {before[key]!r} and is {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
+    ]:
+        raise InputError(f"Cannot resume {folder}, which holds another run: {'; '.join(changes)}.")
+
+
+class RunFolder:
+    """Work in progress is under `checkpoints/`. The model appears beside it, whole, and then the checkpoints go."""
+
+    def __init__(self, output: StrPath, resume: bool, overwrite: bool) -> None:
+        self.path, self.resume = Path(output), resume
+        self.checkpoints = self.path / "checkpoints"
+        self._plan_file = self.checkpoints / "plan.json"
+        self.is_finished = resume and not self._plan_file.exists() and (self.path / RECORD).exists()
+        self.is_finished &= (self.path / "config.json").exists()
+        if holds_files(self.path) and not (overwrite or self.is_finished or (resume and self._plan_file.exists())):
+            raise InputError(
+                f"{output} is not empty. Choose another folder, go on with an unfinished run with --resume, or "
+                "replace the model with --overwrite."
+            )
+
+    def start(self, plan: dict[str, Any]) -> None:
+        """Record what this run is or, on resuming, refuse to go on as another."""
+        plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
+        goes_on = self.is_finished or (self.resume and self._plan_file.exists())
+        processes().wait_for_everyone()
+        if goes_on:
+            with reading(f"the plan of the run in {self.path}"):
+                before = self.record()["plan"] if self.is_finished else read_json(self._plan_file)
+            check_same_plan(before, plan, self.path)
+        elif is_main_process():
+            self.discard_checkpoints()
+            write_json(self._plan_file, plan)
+        self.plan = plan
+        processes().wait_for_everyone()
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self.path / RECORD)
+
+    def discard_checkpoints(self) -> None:
+        # The plan goes first: whatever a kill leaves without it is never resumed from.
+        self._plan_file.unlink(missing_ok=True)
+        for stage in ("first", "final"):
+            shutil.rmtree(self.checkpoints / stage, ignore_errors=True)
+        if self.checkpoints.is_dir() and not holds_files(self.checkpoints):
+            shutil.rmtree(self.checkpoints)

@@ -1,0 +1,65 @@
+"""Pretrained text models: the question encoder, and its outputs when it is frozen."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer, SiglipTextModel
+
+from ..data.collator import token_key
+from ..data.encoding import agreed, cache_for, my_share
+from ..data.store import FeatureStore
+from ..errors import InputError
+from ..models.modeling_vqa import VQAForAnswering
+from ..processing.pretrained import load_whole, loading
+from ..processing.processor import MCANProcessor
+from ..processing.regions import Regions
+from ..runtime import processes, progress
+
+BATCH_SIZE = 128
+
+
+def load_text_model(name: str, **hub: Any) -> tuple[Any, Any]:
+    """A text encoder and its tokenizer. From SigLIP, its text tower."""
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+        is_siglip = config.model_type in ("siglip", "siglip_text_model")
+        if not is_siglip and (config.is_encoder_decoder or not hasattr(config, "vocab_size")):
+            raise InputError(f"{name} is a {config.model_type} model. A text encoder is BERT-like, or SigLIP.")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
+    if tokenizer.pad_token_id is None:
+        raise InputError(f"{name} has no padding token. A text encoder is BERT-like, or SigLIP.")
+    return load_whole(SiglipTextModel if is_siglip else AutoModel, name, **hub), tokenizer
+
+
+def frozen_text_states(
+    model: VQAForAnswering, processor: MCANProcessor, questions: Iterable[str]
+) -> FeatureStore | None:
+    """A frozen encoder's outputs for these questions, from the cache or computed into it."""
+    if model.config.text_encoder_config is None or not model.config.freeze_words:
+        return None
+    encoder, device = model.model.words, processes().device
+    weights = hashlib.sha256(repr(sorted(model.config.text_encoder_config.items())).encode())
+    for tensor in encoder.state_dict().values():
+        weights.update(tensor.cpu().float().contiguous().numpy().data)
+    store = cache_for(f"the text encoder {weights.hexdigest()}")
+
+    padding = processor.tokenizer.pad_token_id
+    ids = {token_key(one or [padding]): one or [padding] for one in processor.token_ids(list(dict.fromkeys(questions)))}
+    pending = my_share(agreed(sorted((key for key in ids if key not in store), key=lambda key: len(ids[key]))))
+
+    def encoded() -> Iterator[tuple[str, Regions, None]]:
+        for start in range(0, len(pending), BATCH_SIZE):
+            keys = pending[start : start + BATCH_SIZE]
+            rows = [torch.tensor(ids[key], device=device) for key in keys]
+            input_ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding)
+            mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+            with torch.no_grad():
+                states = encoder.to(device)(input_ids, mask)
+            yield from ((key, Regions(one[: len(ids[key])]), None) for key, one in zip(keys, states, strict=True))
+
+    store.add(progress(encoded(), "Encoding", "questions", total=len(pending)))
+    processes().wait_for_everyone()
+    store.refresh()
+    return store

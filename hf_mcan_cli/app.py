@@ -1,0 +1,277 @@
+"""The commands. Each is one call of the library."""
+
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from . import options as o
+from .options import library_keywords
+from .printing import say, say_answers, say_json, say_scores
+
+app = typer.Typer(
+    help="Train, score and ask MCAN and other co-attention models for visual question answering.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    (logger := logging.getLogger("hf_mcan")).addHandler(handler)
+    handler.setFormatter(_Formatter())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.showwarning = lambda message, *_: logger.warning(message)
+    try:
+        app(prog_name="hf-mcan")
+    except (ValueError, OSError) as error:
+        if os.environ.get("HF_MCAN_DEBUG"):
+            raise
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def library() -> ModuleType:
+    from transformers.utils import logging as transformers_logging
+
+    import hf_mcan
+
+    # Its bars for loading and saving weights flash by. This leaves the Hub's download bars on.
+    transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"delay": 2}))
+    return hf_mcan
+
+
+@app.command()
+def demo(context: Context, output: o.Output = Path("demo-model")) -> None:
+    """Train on a small public data set, score the model, and answer a question."""
+    result = library().demo(**library_keywords(context))
+    say_scores(result["scores"])
+    say(f"\n{result['image']}\n{result['question']}")
+    say_answers(result["answers"])
+
+
+@app.command()
+def train(
+    context: Context,
+    data: o.Data,
+    output: o.Output,
+    eval: Annotated[
+        list[str] | None, Option(metavar="DATA", help="Data to score on. By default, part of DATA.")
+    ] = None,
+    group_by: Annotated[str | None, Option(metavar="COLUMN", help="Hold out by this column, not by image.")] = None,
+    model: Annotated[
+        str | None, Option(help="mcan, hiecoatt-parallel, hiecoatt-alternating, ban, dcn, mfb, mfh or butd.")
+    ] = None,
+    from_model: Annotated[str | None, Option("--from", metavar="MODEL", help="A saved model to fine-tune.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**31, help="Seeds the weights and the order of the data.")] = 0,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in the output folder.")] = False,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+    recipe: o.Recipe = None,
+    encoder: o.Encoder = None,
+    grid: o.Grid = None,
+    image_size: o.ImageSize = None,
+    text_encoder: o.TextEncoder = None,
+    glove: o.Glove = None,
+    epochs: o.Epochs = None,
+    batch_size: Annotated[int | None, Option(help="Questions in one update.", rich_help_panel=o.MODEL)] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak rate.", rich_help_panel=o.MODEL)] = None,
+    settings: o.Set = None,
+    images: o.Images = None,
+    features: o.Features = None,
+    annotations: o.Annotations = None,
+    column: o.Column = None,
+    split: o.Split = None,
+    eval_split: o.EvalSplit = None,
+    feature_width: o.FeatureWidth = None,
+    skip_missing: o.SkipMissing = False,
+) -> None:
+    """Train a model on questions about images, and save it."""
+    record = library().train(**library_keywords(context, "as_json"))
+    if as_json:
+        return say_json(record)
+    if record["scores"]:
+        say("On the held-out questions" + (", before the final fit on all of them:" if record["refitted"] else ":"))
+        say_scores(record["scores"])
+    return say(f"Saved in {output}")
+
+
+@app.command()
+def evaluate(
+    context: Context,
+    model: o.Model,
+    data: o.Data,
+    as_json: o.Json = False,
+    variant: Annotated[
+        str, Option(help="Whose VQA score: official-2021, mcan-vqa, mmf, lmms-eval or vizwiz.")
+    ] = "official-2021",
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page of the errors.")] = None,
+    images: o.Images = None,
+    features: o.Features = None,
+    annotations: o.Annotations = None,
+    column: o.Column = None,
+    split: o.Split = None,
+    feature_width: o.FeatureWidth = None,
+    skip_missing: o.SkipMissing = False,
+) -> None:
+    """Score a model on questions with answers."""
+    (say_json if as_json else say_scores)(library().evaluate(**library_keywords(context, "as_json")))
+
+
+@app.command()
+def predict(
+    context: Context,
+    model: o.Model,
+    data: o.Data,
+    output: o.Output,
+    format: Annotated[str | None, Option(help="json or csv; or for a server, vqa, vizwiz or gqa.")] = None,
+    scores: Annotated[bool, Option("--scores", help="Add each answer's score.")] = False,
+    top_k: Annotated[int | None, Option(min=1, help="Add this many best answers.")] = None,
+    expect: Annotated[
+        str | None, Option(metavar="DATA", help="A questions file whose ids must all be answered.")
+    ] = None,
+    images: o.Images = None,
+    features: o.Features = None,
+    annotations: o.Annotations = None,
+    column: o.Column = None,
+    split: o.Split = None,
+    feature_width: o.FeatureWidth = None,
+    skip_missing: o.SkipMissing = False,
+) -> None:
+    """Answer many questions into a file."""
+    say(f"Wrote {len(library().predict(**library_keywords(context))):,} answers to {output}")
+
+
+@app.command()
+def ask(
+    model: o.Model,
+    image: Annotated[str, Argument(metavar="IMAGE", help="A path or URL; with --features, an image's id will do.")],
+    question: Annotated[str, Argument(metavar="QUESTION")],
+    top_k: Annotated[int, Option(min=1, help="How many answers to show.")] = 5,
+    as_json: o.Json = False,
+    plot: Annotated[Path | None, Option(metavar="PNG", help="Draw the answers and the attention.")] = None,
+    layer: Annotated[int | None, Option(help="Also draw this layer's attention maps, counted from 0.")] = None,
+    head: Annotated[int | None, Option(help="Draw this head, not the mean of the heads.")] = None,
+    features: o.Features = None,
+) -> None:
+    """Answer one question about one image."""
+    explanation = library().explain(model, image, question, features=features, top_k=top_k)
+    if plot is not None:
+        explanation.plot(plot, layer, head)
+    (say_json if as_json else say_answers)(explanation.answers)
+
+
+@app.command()
+def extract(
+    context: Context,
+    source: Annotated[list[Path], Argument(metavar="SOURCE...", help="Images, or other programs' feature files.")],
+    output: o.Output,
+    encoder: o.Encoder = None,
+    grid: o.Grid = None,
+    image_size: o.ImageSize = None,
+    feature_width: o.FeatureWidth = None,
+    skip_missing: o.SkipMissing = False,
+) -> None:
+    """Put images or feature files into a feature store."""
+    say(f"{output} holds {len(library().extract(**library_keywords(context))):,} images")
+
+
+@app.command()
+def convert(
+    context: Context,
+    checkpoint: Annotated[Path, Argument(metavar="PKL", help="An mcan-vqa or OpenVQA checkpoint.")],
+    config: Annotated[Path, Option(metavar="YML", help="The configuration that it was trained with.")],
+    answers: Annotated[Path, Option(metavar="JSON", help="Its answer_dict.json, or GQA's dicts.json.")],
+    output: o.Output,
+    questions: Annotated[list[Path] | None, Option(metavar="JSON", help="Train, val, test, then VG questions.")] = None,
+    trust_answer_order: Annotated[
+        bool, Option("--trust-answer-order", help="Accept another order of the 3,129.")
+    ] = False,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Import a checkpoint of mcan-vqa or OpenVQA."""
+    model, _ = library().convert(**library_keywords(context))
+    say(f"Saved {model.config.model_type} with {model.num_parameters():,} parameters in {output}")
+
+
+@app.command()
+def compare(
+    context: Context,
+    data: o.Data,
+    eval: Annotated[list[str], Option(metavar="DATA", help="Data to score on.")],
+    output: o.Output,
+    models: Annotated[
+        list[str] | None, Option("--model", help="NAME, or NAME:SETTING=VALUE,... May repeat. By default, all.")
+    ] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs of each model.")] = 3,
+    recipe: o.Recipe = None,
+    encoder: o.Encoder = None,
+    grid: o.Grid = None,
+    image_size: o.ImageSize = None,
+    text_encoder: o.TextEncoder = None,
+    glove: o.Glove = None,
+    epochs: o.Epochs = None,
+    settings: o.Set = None,
+    images: o.Images = None,
+    features: o.Features = None,
+    annotations: o.Annotations = None,
+    column: o.Column = None,
+    split: o.Split = None,
+    eval_split: o.EvalSplit = None,
+    feature_width: o.FeatureWidth = None,
+    skip_missing: o.SkipMissing = False,
+) -> None:
+    """Train several models alike, and write a table and a plot. Run it again to go on after an interruption."""
+    library().compare(**library_keywords(context))
+    say((output / "results.md").read_text(encoding="utf-8") if os.environ.get("RANK", "0") == "0" else "")
+
+
+@app.command()
+def export(
+    context: Context,
+    model: o.Model,
+    output: o.Output,
+    int8: Annotated[bool, Option("--int8", help="Quantise the weights.")] = False,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write the model, its image encoder and its tokenizer for ONNX Runtime."""
+    for name, difference in library().export(**library_keywords(context)).items():
+        say(f"{name}: within {difference:.1e} of PyTorch")
+    say(f"Saved in {output}")
+
+
+@app.command()
+def publish(
+    context: Context,
+    model: o.Model,
+    repo_id: Annotated[str, Argument(metavar="REPO_ID", help="OWNER/NAME on the Hub.")],
+    private: Annotated[bool, Option("--private", help="Make a new repository private.")] = False,
+) -> None:
+    """Upload a model to the Hub, with a model card."""
+    say(library().publish(**library_keywords(context)))
+
+
+@app.command()
+def serve(
+    context: Context,
+    model: o.Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 7860,
+    max_upload_mb: Annotated[int, Option(min=1, help="The largest picture that a visitor may upload.")] = 20,
+) -> None:
+    """Serve a web page and an HTTP API for asking a model."""
+    library().serve(**library_keywords(context))

@@ -1,0 +1,41 @@
+"""Results, on standard output."""
+
+import json
+import os
+import re
+from typing import Any
+
+import typer
+
+
+def say(text: str) -> None:
+    """Print from the main process only. Control characters in users' text could command the terminal."""
+    if os.environ.get("RANK", "0") == "0":
+        typer.echo(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text))
+
+
+def say_json(value: Any) -> None:
+    say(json.dumps(value, indent=2))
+
+
+def say_answers(answers: list[dict[str, Any]]) -> None:
+    for one in answers:
+        say(f"{one['score']:.3f}  {one['answer']}")
+
+
+def say_scores(scores: dict[str, Any]) -> None:
+    low, high = scores["interval_95"]
+    say(f"Accuracy: {scores['accuracy']:.2f}% on {scores['questions']:,} questions, by {scores['metric']}")
+    say(f"95% interval: {low:.1f} to {high:.1f}")
+    if scores["shuffled_accuracy"] is not None:
+        say(f"With the pictures shuffled: {scores['shuffled_accuracy']:.2f}%")
+    say(f"The answer list covers {scores['answers_covered']:,} of the questions ({scores['answer_coverage']:.1f}%)")
+    say(f"Calibration error: {scores['calibration_error']:.1f} points")
+    for kind in ("answer", "question"):
+        if types := scores[f"by_{kind}_type"]:
+            say(f"By {kind} type:")
+            for name, one in types.items():
+                say(f"  {one['accuracy']:6.2f}% of {one['questions']:<7,} {name}")
+    say("Answering only when sure:")
+    for one in scores["accuracy_at_coverage"]:
+        say(f"  {one['accuracy']:6.2f}% on the {one['coverage']:.0f}% that score at least {one['threshold']:.3f}")
