@@ -1,0 +1,63 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import QUICK, make_encoder, make_shapes, make_text_encoder
+from hypothesis import HealthCheck, settings
+
+import hf_mcan
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_caches(tmp_path_factory):
+    os.environ["HF_MCAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+    if datasets := sys.modules.get("datasets"):
+        datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "HF_MCAN_DATA" not in os.environ:
+        pytest.skip("HF_MCAN_DATA does not name the folder of real data and the authors' outputs")
+    return Path(os.environ["HF_MCAN_DATA"])
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return make_encoder("siglip", tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    return make_text_encoder(tmp_path_factory.mktemp("text-encoder"))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder with images/, train.csv and test.csv, whose answers need the picture."""
+    return make_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    hf_mcan.train(shapes / "train.csv", folder, encoder=encoder, **QUICK | {"epochs": 30})
+    return folder
+
+
+@pytest.fixture
+def picture(shapes):
+    return str(shapes / "images" / "test-red-0.png")

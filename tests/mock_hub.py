@@ -1,0 +1,69 @@
+"""As much of the Hub as publishing and loading need, on loopback."""
+
+import base64
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+TOKEN = "hf_may_write"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_POST(self):
+        body, path = self.rfile.read(int(self.headers["Content-Length"])), urlparse(self.path).path
+        if path == "/api/validate-yaml":
+            self.reply({})
+        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply({"error": "You may not write here"}, 403)
+        elif path == "/api/repos/create":
+            name = "{organization}/{name}".format(**json.loads(body))
+            self.server.repositories.setdefault(name, {})
+            self.reply({"url": f"{self.server.url}/{name}"})
+        elif "/preupload/" in path:
+            files = json.loads(body)["files"]
+            self.reply(
+                {"files": [{"path": one["path"], "uploadMode": "regular", "shouldIgnore": False} for one in files]}
+            )
+        else:
+            name = re.fullmatch(r"/api/models/(.*)/commit/main", path)[1]
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    self.server.repositories[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
+
+    def do_GET(self):
+        path = unquote(urlparse(self.path).path).removeprefix("/api/models")
+        name, action, file = re.fullmatch(r"/([^/]+/[^/]+)(?:/([^/]+)/[^/]+/?(.*))?|.*", path).groups()
+        files = self.server.repositories.get(name, {})
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        if action in (None, "revision"):
+            self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": one} for one in files]})
+        elif action == "tree" and not file:
+            self.reply([{"type": "file", "path": one, "size": len(files[one]), "oid": commit} for one in files])
+        elif file in files:
+            self.reply(files[file], ETag=hashlib.sha1(files[file]).hexdigest(), X_Repo_Commit=commit)
+        else:
+            self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+
+    do_HEAD = do_GET

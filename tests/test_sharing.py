@@ -1,0 +1,110 @@
+"""The Hub, and loading where the package is not installed."""
+
+import json
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+from helpers import random_batch, run_python, tiny_model, tiny_processor, without
+from huggingface_hub import ModelCard
+from mock_hub import TOKEN, MockHub
+from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
+
+PUBLISH = """
+import sys, hf_mcan, transformers
+for token in (None, "hf_may_only_read"):
+    try:
+        hf_mcan.publish(sys.argv[1], "team/published", token=token)
+    except hf_mcan.InputError as error:
+        print(error)
+print(hf_mcan.publish(sys.argv[1], "team/published", token=sys.argv[2]))
+vqa = transformers.pipeline("vqa", model=sys.argv[1])
+vqa.model.push_to_hub("team/pushed", token=sys.argv[2])
+vqa.processor.push_to_hub("team/pushed", token=sys.argv[2])
+"""
+LOAD = """
+import json, sys
+from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
+picture, again, *names = sys.argv[1:]
+for name in [*names, again]:
+    vqa = pipeline("visual-question-answering", model=name, **trust)
+    model = AutoModelForVisualQuestionAnswering.from_pretrained(name, **trust)
+    inputs = AutoProcessor.from_pretrained(name, **trust)(images=[picture], text=["Is it red?"], return_tensors="pt")
+    answers = [one(picture, "Is it red?")[0]["answer"] for one in (vqa, pipeline("mcan-vqa", model=name, **trust))]
+    print(json.dumps([type(model).__module__.split(".")[0], model(**inputs).logits[0].tolist(), answers]))
+    if name != again:
+        vqa.save_pretrained(again)
+"""
+
+
+@pytest.fixture(scope="module")
+def published(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    model = shutil.copytree(trained, folder / "model")
+    (model / "training_args.bin").write_bytes(b"a pickle")
+    with MockHub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_XET": "1"}
+        yield hub, environment, run_python("-c", PUBLISH, model, TOKEN, env=environment).stdout.splitlines()
+        hub.shutdown()
+
+
+def test_a_missing_token_and_a_refusal_are_explained(published):
+    hub, _, (no_token, refusal, url) = published
+    assert (
+        "hf auth login" in no_token and "403 You may not write here" in refusal and url == f"{hub.url}/team/published"
+    )
+
+
+@pytest.mark.parametrize("name", ["team/published", "team/pushed"])
+def test_only_the_model_goes_up_with_a_valid_card(published, trained, name):
+    files = published[0].repositories[name]
+    assert {file.rpartition(".")[2] for file in files} == {"json", "safetensors", "py", "md"}
+    assert [file for file, content in files.items() if str(trained.parents[1]).encode() in content] == []
+    card = ModelCard(files["README.md"].decode())
+    assert card.data.pipeline_tag == "visual-question-answering" and f'model="{name}"' in card.text
+    record = json.loads((trained / "training.json").read_text())
+    assert card.data.eval_results[0].metric_value == record["scores"]["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("start", "package"),
+    [
+        ("import hf_mcan; trust = {}", "hf_mcan"),
+        (without("hf_mcan") + "trust = {'trust_remote_code': True}", "transformers_modules"),
+    ],
+    ids=["with the package", "without it"],
+)
+def test_a_fresh_process_gets_the_same_logits(published, trained, picture, start, package, tmp_path):
+    inputs = AutoProcessor.from_pretrained(trained)(images=[picture], text=["Is it red?"])
+    logits = AutoModelForVisualQuestionAnswering.from_pretrained(trained)(**inputs).logits[0].tolist()
+    done = run_python("-c", start + LOAD, picture, tmp_path, "team/pushed", "team/published", env=published[1])
+    assert (
+        list(map(json.loads, done.stdout.splitlines())) == [[package, pytest.approx(logits, abs=1e-5), ["yes"] * 2]] * 3
+    )
+
+
+def test_every_family_loads_without_the_package_and_again_after_saving(tmp_path):
+    torch.save(batch := random_batch(), tmp_path / "batch.pt")
+    expected = {}
+    for name in ("mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn", "mfh", "butd"):
+        (model := tiny_model(name)).save_pretrained(tmp_path / name)
+        tiny_processor().save_pretrained(tmp_path / name)
+        expected[name] = pytest.approx(model(**batch).logits[0].tolist(), abs=1e-5)
+    code = """
+import json, torch, transformers
+logits = {}
+for name in sys.argv[1:]:
+    transformers.pipeline(model=name, trust_remote_code=True).save_pretrained(f"{name}-again")
+    model = transformers.pipeline(model=f"{name}-again", trust_remote_code=True, device="cpu").model
+    logits[name] = model(**torch.load("batch.pt")).logits[0].tolist()
+print(json.dumps(logits))
+"""
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    assert (
+        json.loads(run_python("-c", without("hf_mcan") + code, *expected, cwd=tmp_path, env=environment).stdout)
+        == expected
+    )
