@@ -23,13 +23,20 @@ regions = np.load("regions.npy")  # (regions, {width}), made as the training fea
 print(vqa(image=regions, question={question}, top_k=3))"""
 
 
-def model_card(config: Any, processor: MCANProcessor, record: dict[str, Any] | None, name: str = PLACEHOLDER_ID) -> str:
+def model_card(
+    config: Any,
+    processor: MCANProcessor | None,
+    record: dict[str, Any] | None,
+    name: str = PLACEHOLDER_ID,
+    tags: list[str] | None = None,
+) -> str:
     """`record` is the model's `training.json`, if it has one."""
     family = type(config).__name__.removesuffix("Config")
-    encoder, text_encoder = processor.encoder, record["plan"]["text_encoder"] if record else "none"
+    encoder = processor.encoder if processor else None
+    text_encoder = record["plan"]["text_encoder"] if record else "none"
     facts = [
         ("Architecture", family),
-        ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions; no image encoder"),
+        ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
         (
             "Questions",
             "word vectors" if not config.text_encoder_config else text_encoder.replace("none", "a text encoder"),
@@ -48,7 +55,7 @@ def model_card(config: Any, processor: MCANProcessor, record: dict[str, Any] | N
         name=name, question=question, width=config.visual_feat_dim
     )
     return f"""---
-{_metadata(config, processor, record, name).to_yaml()}
+{_metadata(config, encoder, record, name, tags or []).to_yaml()}
 ---
 
 # {family} for visual question answering
@@ -73,7 +80,7 @@ With `hf_mcan` installed, `import hf_mcan` takes the place of `trust_remote_code
 
 - It gives an answer from its list to any question about any picture, even where none is right.
 - Part of its accuracy comes from the wording of questions alone, and it repeats the biases of its training data.
-- Questions are cut after {processor.max_question_length} tokens.
+- Long questions are cut short{f", after {processor.max_question_length} tokens" if processor else ""}.
 - It is not a medical device, and no decision about a person should rest on it.
 """
 
@@ -92,8 +99,8 @@ def _scores(record: dict[str, Any] | None) -> str:
     return markdown_table(("Answer type", "Questions", "Accuracy (%)"), rows) + "\n\n" + " ".join(notes)
 
 
-def _metadata(config: Any, processor: MCANProcessor, record: dict[str, Any] | None, name: str) -> ModelCardData:
-    encoders = [processor.encoder.name] if processor.encoder and not processor.encoder.is_local else []
+def _metadata(config: Any, encoder: Any, record: dict[str, Any] | None, name: str, tags: list[str]) -> ModelCardData:
+    encoders = [encoder.name] if encoder and not encoder.is_local else []
     sources = record["data"] if record else []
     results = None
     if record and (scores := record["scores"]):
@@ -110,7 +117,7 @@ def _metadata(config: Any, processor: MCANProcessor, record: dict[str, Any] | No
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="visual-question-answering",
-        tags=["hf_mcan", config.model_type, "co-attention"],
+        tags=["hf_mcan", config.model_type, "co-attention", *tags],
         base_model=encoders or None,
         datasets=[source for source in sources if _HUB_ID.fullmatch(source)] or None,
         model_name=name.rpartition("/")[2],

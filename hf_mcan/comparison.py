@@ -55,7 +55,7 @@ def compare(
     seeds adds them. Other arguments are those of `train`, and apply to every model.
 
     Args:
-        models: Names, each with any settings of its own: `mcan`, `mcan:layer=sa-ga,num_hidden_layers=2`. By default, all.
+        models: Names, each with any settings of its own: `mcan:layer=sa-ga,num_hidden_layers=2`. By default, all.
     """
     need("matplotlib", "plot")
     if seeds < 1:
@@ -155,8 +155,8 @@ def results_table(rows: list[dict[str, Any]]) -> str:
 def _write_results(output: Path, rows: list[dict[str, Any]], questions: int, seeds: int) -> None:
     margin = np.ptp(wilson_interval(max(row["accuracy"] for row in rows) / 100, questions)) / 2
     note = (
-        f"Means over {seeds} seeds; the spread is their standard deviation. On {questions:,} questions, the 95% interval "
-        f"of an accuracy is about ±{margin:.1f} points. Speed is for answering, on images that are already encoded."
+        f"Means over {seeds} seeds; the spread is their standard deviation. On {questions:,} questions, the "
+        f"95% interval of an accuracy is about ±{margin:.1f} points. Speed is for answering, on encoded images."
     )
     write_json(output / "results.json", rows)
     write_csv(output / "results.csv", [{key: value for key, value in row.items() if key != "runs"} for row in rows])

@@ -15,7 +15,7 @@ ENCODER = "microsoft/resnet-18"
 def demo(output: StrPath = "demo-model", *, train_images: int = 2000, test_images: int = 1000) -> dict[str, Any]:
     """Use the questions about the first `train_images` of 4,000 pictures and the first `test_images` of 1,000.
 
-    Returns the `scores`, and one test `image` and `question` with the model's `answers`. A second call reuses the model.
+    Returns the `scores`, and a test `image` and `question` with their `answers`. A second call reuses the model.
     """
     easy_vqa = need("easy_vqa", "demo")
     training = _examples(easy_vqa.get_train_questions(), easy_vqa.get_train_image_paths(), train_images)

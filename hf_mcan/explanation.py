@@ -92,9 +92,8 @@ class Explanation:
                     bottom[0].subplots(1, len(maps), squeeze=False)[0], maps.items(), strict=True
                 ):
                     self._draw_map(axes, kind, weights)
-                bottom[0].suptitle(
-                    f"{'Last layer' if layer is None else f'Layer {layer}'}, {'all heads' if head is None else f'head {head}'}"
-                )
+                which_layer = "Last layer" if layer is None else f"Layer {layer}"
+                bottom[0].suptitle(f"{which_layer}, {'all heads' if head is None else f'head {head}'}")
         return figure
 
     def _maps_of(self, layer: int, head: int | None) -> dict[str, np.ndarray]:

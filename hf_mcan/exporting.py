@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .errors import InputError, need
 from .files import StrPath, check_unused, whole_folder, write_json
+from .models.layers import WeightNormLinear
 from .models.modeling_vqa import VQAForAnswering
 from .processing.processor import MCANProcessor
 from .runtime import logger
@@ -74,6 +75,7 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
 
 
 def export_network(network: VQAForAnswering, file: Path, int8: bool) -> dict[str, float]:
+    _fold_weight_norms(network)
     samples = [_sample(network.config, *shape) for shape in ((2, 5, 7), (3, 9, 12), (1, 2, 3))]
     differences = {"model": _trace(_Logits(network.float()).eval(), samples, ["logits"], file)}
     if int8:
@@ -81,6 +83,15 @@ def export_network(network: VQAForAnswering, file: Path, int8: bool) -> dict[str
         _quantize(file)
         differences["model_int8"] = _difference(_Logits(network), samples[1], file)
     return differences
+
+
+def _fold_weight_norms(network: nn.Module) -> None:
+    """Make them plain layers, or the graph would compute each weight on every call and could not quantise it."""
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, WeightNormLinear):
+            plain = nn.Linear(*reversed(layer.direction.shape), bias=False)
+            plain.weight, plain.bias = nn.Parameter(layer.weight.detach()), layer.bias  # type: ignore[assignment]
+            network.set_submodule(name, plain)
 
 
 def _seeded() -> torch.Generator:
@@ -137,7 +148,7 @@ def _quantize(file: Path) -> None:
     quantization = need("onnxruntime.quantization", "onnx")
     graph = need("onnx", "onnx").load(file).graph
     # Text encoders have outlying activations, and lose accuracy in int8.
-    spared = [node.name for node in graph.node if "/words/" in node.name or "/prior/" in node.name]
+    spared = [node.name for node in graph.node if "/words/" in node.name or "/answer_text/" in node.name]
     quantization.quantize_dynamic(
         file,
         file,

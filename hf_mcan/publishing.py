@@ -1,49 +1,75 @@
-"""`publish`: a saved model to the Hub."""
+"""`publish` and `push_to_hub`: a model, its processor and a generated card to the Hub."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import httpx, validate_repo_id
+from safetensors.torch import load_file
 
 from .card import model_card
 from .errors import InputError
-from .files import StrPath, read_json, write_text
+from .files import StrPath, read_json
+from .models.modeling_vqa import VQAPreTrainedModel
+from .processing.processor import MCANProcessor
 from .saved import load_model
 from .training.run_folder import RECORD
 
 
 def publish(model: StrPath, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
-    """Upload the weights, processor, code and a generated card in one commit. Returns the repository's URL."""
+    """Upload a saved model in one commit. Returns the commit's URL."""
     validate_repo_id(repo_id)
     network, processor = load_model(model)
-    record = read_json(file) if (file := Path(model, RECORD)).exists() else None
-    return upload(network, processor, record, repo_id, private=private, token=token)
+    return str(upload(network, repo_id, processor, private=private or None, token=token))
 
 
-def upload(network: Any, processor: Any, record: dict | None, repo_id: str, private: bool, token: str | None) -> str:
-    if not (token := token or get_token()):
+def upload(
+    network: Any,
+    repo_id: str,
+    processor: MCANProcessor | None = None,
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    tags: list[str] | None = None,
+    max_shard_size: int | str = "50GB",
+    **commit_options: Any,
+) -> Any:
+    """What `push_to_hub` does. Without a processor, it takes the one saved where the model was loaded from."""
+    if not (token := token if isinstance(token, str) else get_token()):
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
+    if processor is None and Path(network.name_or_path, "processor_config.json").exists():
+        processor = MCANProcessor.from_pretrained(network.name_or_path)
     hub = HfApi(token=token)
     try:
-        repository = hub.create_repo(repo_id, private=private or None, exist_ok=True)
+        repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
         # Saved afresh, so that nothing else that lies in the model's folder can go up.
         with tempfile.TemporaryDirectory() as folder:
-            network.save_pretrained(folder)
-            processor.save_pretrained(folder)
-            write_text(Path(folder, "README.md"), model_card(network.config, processor, record, repository.repo_id))
-            hub.upload_folder(repo_id=repository.repo_id, folder_path=folder, commit_message="Upload with hf_mcan")
+            network.save_pretrained(folder, max_shard_size=max_shard_size)
+            if processor is not None:
+                processor.save_pretrained(folder)
+            card = model_card(network.config, processor, _record_of(network), repo_id, tags)
+            Path(folder, "README.md").write_text(card, encoding="utf-8")
+            return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit_options)
     except HfHubHTTPError as error:
         raise InputError(
             f"The Hub refused {repo_id} ({error.response.status_code} {error.server_message or ''}). Check that the "
             "token is valid and may write there."
         ) from error
-    except OSError:
-        raise
-    except Exception as error:  # the HTTP client's errors, whose classes change between releases of the Hub library
-        if "httpx" not in type(error).__module__:
-            raise
+    except httpx.TransportError as error:
         raise InputError(f"Cannot reach the Hub: {error}") from error
-    return str(repository)
+
+
+def _record_of(network: Any) -> dict | None:
+    """The training record, unless the weights have changed since its scores were measured."""
+    folder = Path(network.name_or_path)
+    if not (network.name_or_path and (folder / RECORD).exists()):
+        return None
+    saved = load_file(folder / "model.safetensors")
+    same = all(name in saved and torch.equal(saved[name], now.cpu()) for name, now in network.state_dict().items())
+    return read_json(folder / RECORD) if same else None
+
+
+VQAPreTrainedModel.uploader = upload

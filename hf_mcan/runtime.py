@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 logger = logging.getLogger("hf_mcan")
@@ -20,6 +21,11 @@ def is_main_process() -> bool:
 def processes() -> PartialState:
     # Without `cpu=True`, processes that a launcher starts on a machine with no GPU would not connect.
     return PartialState(cpu=int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available())
+
+
+def gathered(items: list) -> list:
+    """Every process's items, in the order of the processes."""
+    return gather_object(items) if processes().num_processes > 1 else items
 
 
 def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:

@@ -32,6 +32,8 @@ VARIANTS = {name: (name, {}) for name in hf_mcan.FAMILIES} | {
             "question_encoder": "linear",
             "standardize_features": True,
             "answer_prior": True,
+            "answer_vectors": True,
+            "feature_noise": 0.5,
         },
     ),
     "hiecoatt-max": ("hiecoatt-parallel", {"co_attention": "parallel-max"}),
@@ -46,8 +48,8 @@ def tiny_model(name, **settings):
     sizes = {"vocab_size": WORDS, "visual_feat_dim": WIDTH, "num_labels": ANSWERS, "word_dim": 12}
     config = family.model_class.config_class(**sizes | family.config_at(16) | family.variant | own | settings)
     model = family.model_class(config).eval()
-    if model.prior is not None:
-        model.prior.set_vectors(torch.randn(ANSWERS, WIDTH), torch.randn(20, WIDTH))
+    if model.answer_text is not None:
+        model.answer_text.set_vectors(torch.randn(ANSWERS, WIDTH), torch.randn(20, WIDTH))
     return model
 
 

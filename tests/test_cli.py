@@ -57,8 +57,8 @@ def test_from_images_to_an_answer(cli, shapes, encoder, picture, tmp_path):
 def test_convert(cli, real_data):
     reference = real_data / "reference"
     questions = " ".join(f"--questions {reference}/questions_{split}.json" for split in ("train", "val", "test", "vg"))
-    case = f"{reference}/mcan_vqa/epoch13.pkl --config {reference}/mcan_vqa/config.yml --answers {reference}/answer_dict.json"
-    assert cli(f"convert {case} {questions} --output model")[0] == 0
+    case = f"{reference}/mcan_vqa/epoch13.pkl --config {reference}/mcan_vqa/config.yml"
+    assert cli(f"convert {case} {questions} --answers {reference}/answer_dict.json --output model")[0] == 0
     data = (
         f"{reference}/questions_val.json --annotations {reference}/annotations_val.json --features {reference}/features"
     )

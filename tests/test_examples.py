@@ -17,7 +17,11 @@ ROWS = [
     {"question_id": "002", "image_id": "7", "question": "Où; est-il?", "answer": "None"},
     {"question_id": "003", "image_id": "1e3", "question": "How much?", "answer": "1.50"},
 ]
-CLEAN = 'question_id,image_id,question,answer\n001,007,"Which group, if any?",B+\n002,7,Où; est-il?,None\n003,1e3,How much?,1.50\n'
+CLEAN = """question_id,image_id,question,answer
+001,007,"Which group, if any?",B+
+002,7,Où; est-il?,None
+003,1e3,How much?,1.50
+"""
 
 
 def read(source, **options):

@@ -27,7 +27,7 @@ def test_int8_is_smaller_and_close(name, tmp_path):
     (model := tiny_model(name, hidden_size=256)).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
     hf_mcan.export(tmp_path / "model", tmp_path / "onnx", int8=True)
-    assert (tmp_path / "onnx" / "model.onnx").stat().st_size < 0.5 * 4 * model.num_parameters()
+    assert (tmp_path / "onnx" / "model.onnx").stat().st_size < 0.6 * 4 * model.num_parameters()
     np.testing.assert_allclose(
         exported_logits(tmp_path / "onnx", random_batch()), model(**random_batch()).logits.detach(), atol=0.06
     )

@@ -20,9 +20,10 @@ for token in (None, "hf_may_only_read"):
     except hf_mcan.InputError as error:
         print(error)
 print(hf_mcan.publish(sys.argv[1], "team/published", token=sys.argv[2]))
-vqa = transformers.pipeline("vqa", model=sys.argv[1])
-vqa.model.push_to_hub("team/pushed", token=sys.argv[2])
-vqa.processor.push_to_hub("team/pushed", token=sys.argv[2])
+model = transformers.AutoModelForVisualQuestionAnswering.from_pretrained(sys.argv[1])
+model.push_to_hub("team/pushed", token=sys.argv[2])
+model.classifier.bias.data += 1
+model.push_to_hub("team/changed", token=sys.argv[2])
 """
 LOAD = """
 import json, sys
@@ -55,7 +56,9 @@ def published(trained, tmp_path_factory):
 def test_a_missing_token_and_a_refusal_are_explained(published):
     hub, _, (no_token, refusal, url) = published
     assert (
-        "hf auth login" in no_token and "403 You may not write here" in refusal and url == f"{hub.url}/team/published"
+        "hf auth login" in no_token
+        and "403 You may not write here" in refusal
+        and url.startswith(f"{hub.url}/team/published")
     )
 
 
@@ -68,6 +71,10 @@ def test_only_the_model_goes_up_with_a_valid_card(published, trained, name):
     assert card.data.pipeline_tag == "visual-question-answering" and f'model="{name}"' in card.text
     record = json.loads((trained / "training.json").read_text())
     assert card.data.eval_results[0].metric_value == record["scores"]["accuracy"]
+
+
+def test_changed_weights_do_not_get_the_old_scores(published):
+    assert b"None has been measured" in published[0].repositories["team/changed"]["README.md"]
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def test_siglips_text_tower_reads_questions_and_gives_the_answer_prior(shapes, p
 
 def test_glove_starts_the_words(task, tmp_path):
     with gzip.open(glove := tmp_path / "glove.txt.gz", "wt") as file:
-        file.write("3 3\nwhich . . 9 9 9\nwhich 1 2 3\nabsent 4 5 6\n")
+        file.write("3 3\nabsent 4 5 6\nwhich . . 9 9 9\nwhich 1 2 3\n")
     hf_mcan.train(**task | {"epochs": 0, "settings": {}}, glove=glove)
     index = AutoProcessor.from_pretrained(task["output"]).tokenizer.vocab["which"]
     assert weights_of(task["output"])["model.words.weight"][index].tolist() == [1, 2, 3]

@@ -21,7 +21,7 @@ def read_answers(file: Path, check_order: bool) -> list[str]:
             answers = content
         else:
             indices = content if isinstance(content, dict) else content[0]
-            answers = sorted(indices, key=indices.get)  # type: ignore[arg-type]
+            answers = sorted(indices, key=indices.__getitem__)
             if [indices[answer] for answer in answers] != list(range(len(answers))):
                 raise InputError(f"{file} does not number its answers 0 to {len(answers) - 1}.")
             if isinstance(content, list) and content[1] != {str(index): one for index, one in enumerate(answers)}:
@@ -40,7 +40,7 @@ def read_answers(file: Path, check_order: bool) -> list[str]:
 def read_words(files: list[Path], answers: Path, is_openvqa: bool) -> tuple[Any, int | None]:
     """The tokenizer and, for GQA and CLEVR, which do not cut at 14 words, the longest question."""
     if len(content := read_json(answers)) == 4 and isinstance(content, list) and isinstance(content[2], dict):
-        words = sorted(content[2], key=content[2].get)
+        words = sorted(content[2], key=content[2].__getitem__)
         return build_tokenizer([], [PAD, UNKNOWN, *words[2:]], authors_rule=True), content[3]
     if not files:
         raise InputError(f"The word list comes from the question files, and none was given. {NEEDED_FILES}")

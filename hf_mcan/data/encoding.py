@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import gather_object
 from huggingface_hub import constants
 
 from ..errors import InputError, listing
@@ -15,7 +14,7 @@ from ..files import Paths, StrPath, as_paths
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.pictures import read_picture
 from ..processing.regions import Regions
-from ..runtime import logger, processes, progress
+from ..runtime import gathered, logger, processes, progress
 from .feature_files import collision
 from .features import load_regions, open_features
 from .image_files import IMAGE_SUFFIXES, file_id, files_in
@@ -52,7 +51,7 @@ def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
     keys = my_share(list(sources))
     with ThreadPoolExecutor(_readers()) as pool:
         problems = zip(keys, progress(pool.map(problem, keys), "Checking", "images", total=len(keys)), strict=True)
-        return dict(gather_object([(key, problem) for key, problem in problems if problem]))
+        return dict(gathered([(key, problem) for key, problem in problems if problem]))
 
 
 def encode_into(
@@ -77,7 +76,7 @@ def encode_into(
 
 def agreed(keys: list[str]) -> list[str]:
     """The main process's list. Another run may be filling the store, so the processes' own views can differ."""
-    return gather_object([keys])[0]
+    return gathered([keys])[0]
 
 
 def report_problems(problems: list[str], skip: bool, outcome: str) -> None:

@@ -82,7 +82,7 @@ def _read_archive(file: Path) -> dict[str, Any]:
 
 def _read_npy(file: Path) -> dict[str, Any]:
     """MMF keeps the boxes in a pickled dict beside the features, or everything in one such dict."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for part in (file.with_name(file.stem + INFO), file):
         if part is file or part.exists():
             array = _read_array(part.open("rb"))

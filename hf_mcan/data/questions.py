@@ -163,7 +163,8 @@ def _hash_images(examples: Any, columns: dict[str, list]) -> tuple[list[str], di
         raise InputError("The data has image ids and no paths. Say where they are, with --images or --features.")
     cells = columns.get("image") or undecoded_images(examples)
     keys: list[str] = []
-    sources, problems = {}, {}
+    sources: dict[str, Any] = {}
+    problems = {}
     by_path: dict[str, str] = {}
     for row, cell in enumerate(progress(cells, "Hashing", "questions")):
         cell = cell["image"] or {} if isinstance(cell, dict) else {"path": cell}

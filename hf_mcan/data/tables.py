@@ -35,7 +35,7 @@ def _csv_rows(file: Path, text: str, separator: str) -> Iterator[tuple[int, list
             line = rows.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{file}, row {line}: {error}. A cell that starts with a quote must end with one, with inner quotes doubled."
+            f"{file}, row {line}: {error}. A cell that starts with a quote must end with one and double any inside."
         ) from error
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..data.collator import VQACollator
@@ -13,7 +12,7 @@ from ..errors import InputError
 from ..files import StrPath
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
-from ..runtime import logger, processes, progress
+from ..runtime import gathered, logger, processes, progress
 from ..saved import load_model
 
 BATCH_SIZE = 64
@@ -48,7 +47,8 @@ class Answerer:
         collate = VQACollator(self.processor, None, questions.regions, self.text_states, share_images=True)
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
-        state, results = processes(), []
+        state = processes()
+        results: list[tuple[int, Any]] = []
         self.model.eval()
         for batch in progress(batches[state.process_index :: state.num_processes], "Answering", "batches", leave=False):
             inputs = {
@@ -56,7 +56,7 @@ class Answerer:
             }
             with torch.no_grad():
                 results += zip(batch, reduce(self.model(**inputs, return_dict=True).logits), strict=True)
-        by_row = dict(gather_object(results))
+        by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
 

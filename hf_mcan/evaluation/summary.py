@@ -88,7 +88,7 @@ def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dic
 
 
 def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
-    """If only answers that score at least `threshold` are given: the share of questions answered, and their accuracy."""
+    """If only answers that score at least `threshold` are given: the share answered, and their accuracy."""
     descending = np.sort(outcome.confidence)[::-1]
     thresholds = dict.fromkeys(float(descending[math.ceil(len(descending) * share / 100) - 1]) for share in COVERAGES)
     return [

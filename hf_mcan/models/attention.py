@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .dropout import dropout as drop
 from .rows import Rows, masked_softmax
 
 
@@ -13,14 +14,13 @@ def attend(
     query = _split_heads(queries.pad(query), heads)
     key, value = (_split_heads(half, heads) for half in keys.pad(key_value).chunk(2, -1))
     keep = keys.mask[:, None, None]
-    weights = None
-    if keep_weights:
-        weights = masked_softmax(query * query.shape[-1] ** -0.5 @ key.transpose(2, 3), keep)
-        weights = weights * queries.mask[:, None, :, None]
-        attended = F.dropout(weights, dropout) @ value
+    if keep_weights or (dropout and query.is_cpu):  # on a CPU, the fused kernel has no dropout
+        weights = masked_softmax(query @ key.transpose(2, 3) * query.shape[-1] ** -0.5, keep)
+        attended = drop(weights, dropout) @ value
     else:
         attended = F.scaled_dot_product_attention(query, key, value, keep, dropout)
-    return queries.pack(attended.transpose(1, 2).flatten(2)), weights
+    rows = queries.pack(attended.transpose(1, 2).flatten(2))
+    return rows, weights * queries.mask[:, None, :, None] if keep_weights else None
 
 
 def _split_heads(states: Tensor, heads: int) -> Tensor:

@@ -21,6 +21,8 @@ class VQAConfig(PreTrainedConfig):
         text_encoder_config: The config of a pretrained text encoder that takes the word table's place.
         freeze_words: Do not train the word table or the text encoder.
         standardize_features: Shift and scale the regions by statistics that are saved with the model.
+        feature_noise: The standard deviation of noise that training adds to each image's regions.
+        answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
@@ -35,6 +37,8 @@ class VQAConfig(PreTrainedConfig):
     text_encoder_config: dict | None = None
     freeze_words: bool = False
     standardize_features: bool = False
+    feature_noise: float | int = 0.0
+    answer_vectors: bool = False
     answer_prior: bool = False
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
@@ -58,7 +62,7 @@ class VQAConfig(PreTrainedConfig):
             )
         if self.text_encoder_config is not None:
             self.word_dim = self.text_encoder_config.get("hidden_size") or self.text_encoder_config["dim"]
-        if self.id2label is None:  # type: ignore[has-type]
+        if self.id2label is None:
             kwargs.setdefault("num_labels", 3129)
         if __name__.startswith("hf_mcan."):
             # `pipeline` would demand trust for a task listed here, although the package has registered it.

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .configuration_ban import BANConfig
 from .counter import MOST_OBJECTS, Counter
+from .dropout import Dropout
 from .layers import WeightNormLinear, sum_runs
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
@@ -18,7 +19,7 @@ class Factors(nn.Module):
     def __init__(self, config: BANConfig) -> None:
         super().__init__()
         rank = config.rank_factor * config.hidden_size
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.text_proj = WeightNormLinear(config.hidden_size, rank)
         self.visual_proj = WeightNormLinear(config.visual_feat_dim, rank)
 
@@ -55,7 +56,7 @@ class BANModel(VQAModel):
             self.counter = Counter()
             self.count_updates = nn.ModuleList(WeightNormLinear(MOST_OBJECTS + 1, width) for _ in glimpses)
         self.fusion = WeightNormLinear(width, config.fused_size)
-        self.dropout, self.strong_dropout = nn.Dropout(config.dropout), nn.Dropout(config.classifier_dropout)
+        self.dropout, self.strong_dropout = Dropout(config.dropout), Dropout(config.classifier_dropout)
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from .configuration_butd import BUTDConfig
+from .dropout import Dropout
 from .layers import WeightNormLinear, last_real
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
@@ -25,7 +26,7 @@ class BUTDModel(VQAModel):
         self.score = WeightNormLinear(width, 1, bias=False)  # a softmax ignores a bias
         self.text_proj, self.visual_proj = WeightNormLinear(width, width), WeightNormLinear(visual_width, width)
         self.fusion = WeightNormLinear(width, config.fused_size)
-        self.dropout, self.classifier_dropout = nn.Dropout(config.dropout), nn.Dropout(config.classifier_dropout)
+        self.dropout, self.classifier_dropout = Dropout(config.dropout), Dropout(config.classifier_dropout)
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:

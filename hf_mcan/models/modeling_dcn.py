@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_dcn import DCNConfig
+from .dropout import Dropout
 from .layers import AttentionPool, unit_length
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel, VQAPreTrainedModel
 from .outputs import VQAModelOutput
@@ -42,7 +43,7 @@ class Side(nn.Module):
         self.null_slots = nn.Parameter(torch.empty(config.num_null_slots, config.hidden_size))
         self.proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.merge = nn.Linear(2 * config.hidden_size, config.hidden_size)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def reset_parameters(self) -> None:
         nn.init.xavier_normal_(self.null_slots)
@@ -105,7 +106,7 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
         width, units = config.hidden_size, config.lstm_size
         self.output_size = width
         self.lstms = nn.ModuleList(BidirectionalLSTM(inputs, units) for inputs in (config.word_dim, 2 * units))
-        self.lstm_dropout, self.dropout = nn.Dropout(config.lstm_dropout), nn.Dropout(config.dropout)
+        self.lstm_dropout, self.dropout = Dropout(config.lstm_dropout), Dropout(config.dropout)
         text_width = config.word_dim + 2 * units
         self.text_proj = nn.Identity() if text_width == width else nn.Linear(text_width, width)
         self.visual_proj = nn.Linear(config.visual_feat_dim, width)

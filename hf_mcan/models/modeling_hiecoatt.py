@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .configuration_hiecoatt import HieCoAttConfig
+from .dropout import Dropout
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 
 
 def _scorer(width: int, dropout: float) -> nn.Module:
-    return nn.Sequential(nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 1, bias=False))  # a softmax ignores a bias
+    return nn.Sequential(nn.Tanh(), Dropout(dropout), nn.Linear(width, 1, bias=False))  # a softmax ignores a bias
 
 
 class MaxCoAttention(nn.Module):
@@ -91,7 +92,7 @@ class HieCoAttModel(VQAModel):
         super().__init__(config)
         width, dropout = config.hidden_size, config.dropout
         self.output_size = config.fused_size
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.text_proj = nn.Identity() if config.word_dim == width else nn.Linear(config.word_dim, width)
         self.visual_proj = nn.Linear(config.visual_feat_dim, width)
         self.phrases = nn.ModuleList(nn.Linear(size * width, width) for size in (1, 2, 3))

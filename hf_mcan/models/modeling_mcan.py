@@ -1,10 +1,13 @@
 """Deep Modular Co-Attention Networks (Yu, Yu, Cui, Tao and Tian, CVPR 2019)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .attention import GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
+from .dropout import Dropout
 from .layers import MLP, AttentionPool, SampleLayerNorm
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
@@ -14,7 +17,7 @@ from .rows import Rows
 class Residual(SampleLayerNorm):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def add(self, states: Tensor, update: Tensor) -> Tensor:
         return self(states + self.dropout(update))
@@ -80,8 +83,10 @@ class MCANModel(VQAModel):
             self.box_proj = nn.Linear(5, config.box_dim)
         self.visual_proj = nn.Linear(config.visual_feat_dim + config.use_boxes * config.box_dim, width)
         text_depth = 0 if config.layer == "id-ga" else depth
-        self.text_layers = nn.ModuleList(Unit(config, True, guided=False) for _ in range(text_depth))
-        self.visual_layers = nn.ModuleList(Unit(config, config.layer == "sa-sga", guided=True) for _ in range(depth))
+        self.text_layers: Any = nn.ModuleList(Unit(config, True, guided=False) for _ in range(text_depth))
+        self.visual_layers: Any = nn.ModuleList(
+            Unit(config, config.layer == "sa-sga", guided=True) for _ in range(depth)
+        )
         self.text_pool = Reduction(config, self.output_size)
         self.visual_pool = Reduction(config, self.output_size)
         self.fusion_norm = SampleLayerNorm(self.output_size)
@@ -123,7 +128,7 @@ class MCANModel(VQAModel):
             return inputs.words.pack(self.lstm(inputs.word_vectors)[0])
         states = self.text_proj(inputs.words.pack(inputs.word_vectors))
         if self.config.question_encoder == "positions":
-            positions = inputs.words.pack(inputs.words.mask.cumsum(1) - 1)
+            positions = inputs.words.pack(inputs.words.mask.long().cumsum(1) - 1)
             states = states + _sinusoids(positions, self.config.hidden_size).to(states.dtype)
         return states
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mfb import MFBConfig
+from .dropout import Dropout
 from .layers import AttentionPool, sum_runs, unit_length
 from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
@@ -18,7 +19,7 @@ class Block(nn.Module):
         self.rank_factor = config.rank_factor
         self.visual_proj = nn.Linear(visual_size, config.rank_factor * config.block_size)
         self.text_proj = nn.Linear(config.text_glimpses * config.hidden_size, config.rank_factor * config.block_size)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(
         self, visual: Tensor, question: Tensor, regions: Rows | None = None, previous: Tensor | None = None
@@ -38,7 +39,7 @@ class MFBModel(VQAModel):
         super().__init__(config)
         order = 2 if config.high_order else 1
         self.output_size = order * config.block_size
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.lstm = nn.LSTM(config.word_dim, config.hidden_size, batch_first=True)
         self.text_pool = AttentionPool(config.hidden_size, config.pool_size, config.text_glimpses, config.dropout)
         self.attention_block = Block(config, config.visual_feat_dim)

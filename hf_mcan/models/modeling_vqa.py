@@ -2,6 +2,7 @@
 
 import inspect
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,10 +14,10 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import can_return_tuple
 
+from .answer_text import AnswerText
 from .configuration_vqa import VQAConfig
 from .layers import Standardizer
 from .outputs import VQAModelOutput, VQAOutput
-from .prior import AnswerPrior
 from .rows import Rows
 from .words import TextEncoder
 
@@ -45,6 +46,7 @@ class VQAPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     input_modalities = ("image", "text")
     _supports_sdpa = True
+    uploader: ClassVar[Callable | None] = None  # set by the package, which a checkpoint's own code lacks
 
     def _init_weights(self, module: nn.Module) -> None:
         # The papers' recipes rely on PyTorch's own initialisation.
@@ -67,6 +69,14 @@ class VQAPreTrainedModel(PreTrainedModel):
                 shutil.copyfile(file, Path(save_directory, Path(file).name))
         super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)
 
+    def push_to_hub(self, repo_id: str, processor: Any = None, **kwargs: Any) -> Any:
+        """Upload the model with a generated card, and with `processor` or the one saved beside it."""
+        if (uploader := VQAPreTrainedModel.uploader) is not None:
+            return uploader(self, repo_id, processor, **kwargs)
+        if processor is not None:
+            processor.push_to_hub(repo_id, **kwargs)
+        return super().push_to_hub(repo_id, **kwargs)
+
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "AutoModel") -> None:
         """Nothing to do: the code is always saved."""
@@ -76,6 +86,7 @@ class VQAModel(VQAPreTrainedModel):
     """A question and an image's regions in, one fused vector of width `output_size` out."""
 
     output_size: int
+    reads_padded_regions: ClassVar[bool] = True  # under `openvqa_padding`; every such family reads padded words
     shares_images: ClassVar[bool] = False  # whether `fuse` applies `image_index` itself, after some work on the images
 
     def __init__(self, config: VQAConfig) -> None:
@@ -179,10 +190,12 @@ class VQAModel(VQAPreTrainedModel):
             torch.ones_like(real) if self._reads_padding and self.reads_padded_regions else _never_empty(real)
         )
         features = self.standardizer(regions.pack(features).to(self.dtype))
+        if self.training and self.config.feature_noise:
+            # One draw for all of an image's regions, so that pooling cannot average it away.
+            noise = features.new_empty(real.shape[0], features.shape[1]).normal_(std=self.config.feature_noise)
+            features = features + regions.spread(noise)
         features = features.masked_fill(~regions.pack(real)[:, None], 0)
         return features, regions, None if boxes is None else boxes.to(self.dtype).masked_fill(~real[..., None], 0)
-
-    reads_padded_regions: ClassVar[bool] = True
 
     @property
     def _reads_padding(self) -> bool:
@@ -210,9 +223,10 @@ class VQAForAnswering(VQAPreTrainedModel):
         super().__init__(config)
         self.model = self.base_class(config)
         self.classifier = self.classifier_class(self.model.output_size, config.num_labels)
-        self.prior = None
-        if config.answer_prior and not config.blind:
-            self.prior = AnswerPrior(self.model.output_size, config.visual_feat_dim, config.num_labels)
+        self.answer_text = None
+        parts = config.answer_vectors, config.answer_prior and not config.blind
+        if any(parts):
+            self.answer_text = AnswerText(self.model.output_size, config.visual_feat_dim, config.num_labels, *parts)
         self.post_init()
 
     @can_return_tuple
@@ -238,8 +252,8 @@ class VQAForAnswering(VQAPreTrainedModel):
         visual = (visual_feats, visual_attention_mask, visual_pos, image_index)
         output = self.model(input_ids, attention_mask, *visual, text_feats, output_attentions, return_dict=True)
         logits = self.classifier(output.pooler_output)
-        if self.prior is not None:
-            logits = logits + self.prior(output.pooler_output, *visual)
+        if self.answer_text is not None:
+            logits = logits + self.answer_text(output.pooler_output, *visual)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
 

@@ -79,6 +79,9 @@ class VQAPipeline(Pipeline):
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
 
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+        return self.model.push_to_hub(repo_id, self.processor, **kwargs)
+
 
 def _is_many(value: Any) -> bool:
     """Whether this is a collection of inputs. Arrays are single images or regions."""

@@ -1,1 +1,1 @@
-"""Text and images to model inputs. Files here import only their siblings, because a checkpoint carries copies of them."""
+"""Text and images to model inputs. Files here import only their siblings, because checkpoints carry copies."""

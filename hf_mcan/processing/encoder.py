@@ -15,11 +15,11 @@ from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from .networks import PixelsToRegions, native_settings
-from .pretrained import folder_digest, loading, model_files
+from .pretrained import MODEL_FILES, folder_digest, loading, model_files
 from .regions import Regions
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
-DEFAULT_GRID = 4
+DEFAULT_GRID = 3
 MAX_GRID, MAX_IMAGE_SIZE = 48, 2048
 
 
@@ -89,7 +89,7 @@ class ImageEncoder:
         """A local encoder's files, checked against their digest."""
         folder = Path(self.name)
         if self._where:
-            for name in ("model.safetensors", "preprocessor_config.json", "config.json"):
+            for name in MODEL_FILES:
                 if file := cached_file(filename=name, **self._where, _raise_exceptions_for_missing_entries=False):
                     folder = Path(file).parent
         if not folder.is_dir():

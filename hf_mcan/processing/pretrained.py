@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-MODEL_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+# The tokenizer is SigLIP's, which fine-tuning needs for new answers.
+MODEL_FILES = (
+    *("model.safetensors", "preprocessor_config.json", "config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "spiece.model"),
+)
 
 
 @contextmanager
@@ -22,7 +26,7 @@ def loading(name: str | None) -> Iterator[None]:
     except OSError as error:
         raise OSError(
             f"Cannot load the encoder {name}: it is not a model folder, not in the local cache, and could not be "
-            f"downloaded. Check its name and the network, or give a folder that holds it. ({str(error).splitlines()[0]})"
+            f"downloaded. Check its name and the network, or give its folder. ({str(error).splitlines()[0]})"
         ) from error
     finally:
         logging.set_verbosity(verbosity)

@@ -60,9 +60,11 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
 
     model_class = FAMILIES[recipe.model].model_class
     config = model_class.config_class(**recipe.config | settings)
-    if config.answer_prior and not has_text_tower(encoder):
-        raise InputError("answer_prior needs features from a SigLIP encoder that has its text tower.")
-    vectors = answer_vectors(encoder, answers.names) if encoder and config.answer_prior else None
+    vectors = None
+    if config.answer_prior or config.answer_vectors:
+        if encoder is None or not has_text_tower(encoder):
+            raise InputError("answer_prior and answer_vectors need a SigLIP encoder that has its text tower.")
+        vectors = answer_vectors(encoder, answers.names)
 
     def make(training: Questions) -> VQAForAnswering:
         model = model_class(copy.deepcopy(config))
@@ -77,8 +79,8 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
             model.model.standardizer.load_state_dict(
                 {"mean": features.mean(0), "std": spread.clamp(min=spread.mean() / 10 + 1e-6)}
             )
-        if model.prior is not None and vectors is not None:
-            model.prior.set_vectors(
+        if model.answer_text is not None and vectors is not None:
+            model.answer_text.set_vectors(
                 vectors, torch.from_numpy(np.stack([one.features[-1] for one in _sample(training)]))
             )
         return model
@@ -98,7 +100,10 @@ def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, trainin
     for references in training.columns["answers"]:
         for index, share in answers.targets(references, shares=True).items():
             counts[index] += share
-    model.classifier.get_parameter("bias").copy_(torch.from_numpy(counts / counts.sum()).log())
+    shares = torch.from_numpy(counts / counts.sum())
+    model.classifier.get_parameter("bias").copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
+    if not isinstance(model.classifier, WeightNormLinear):
+        model.classifier.get_parameter("weight").zero_()  # a rare answer would keep its random start
 
 
 def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Start:
@@ -123,8 +128,9 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
     _extend(weights, "classifier.bias", weights["classifier.bias"].min(), len(answers.names))
     if "classifier.gain" in weights:
         weights["classifier.gain"] = weights["classifier.gain"] * weights[matrix].norm() / norm
-    if old.prior is not None and processor.encoder is not None and added:
-        weights["prior.vectors"] = torch.cat([weights["prior.vectors"], answer_vectors(processor.encoder, added)])
+    if old.answer_text is not None and processor.encoder is not None and added:
+        vectors = old.answer_text.centred(answer_vectors(processor.encoder, added))
+        weights["answer_text.vectors"] = torch.cat([weights["answer_text.vectors"], vectors])
     return partial(_loaded, type(old), config, weights), processor
 
 

@@ -15,7 +15,8 @@ def hold_out(questions: Questions, share: float, group_by: str | None) -> tuple[
     sizes = Counter(groups)
     order = list(sizes)
     random.Random(0).shuffle(order)
-    wanted, held = min(share * len(questions), MOST_HELD_OUT), set()
+    wanted = min(share * len(questions), MOST_HELD_OUT)
+    held: set[str] = set()
     for group in order:
         if wanted <= 0:
             break

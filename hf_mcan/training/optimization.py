@@ -12,16 +12,18 @@ WARMUP_SHARE = 0.1
 
 
 def loss_scale(recipe: Recipe) -> int:
-    """The papers sum the loss over the batch, and our models average it. Adam is blind to that, but for its constants."""
+    """The papers sum the loss over the batch, and we average it. Only the optimiser's constants notice."""
     return recipe.batch_size if recipe.summed_loss else 1
 
 
 def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimizer:
-    pretrained = set(model.model.words.parameters()) if model.config.text_encoder_config else set()
+    shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if model.answer_text else {}
+    if model.config.text_encoder_config:
+        shares |= dict.fromkeys(model.model.words.parameters(), recipe.text_rate)
     groups: dict[tuple[float, float], list] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            rate = recipe.learning_rate * (recipe.text_rate if parameter in pretrained else 1)
+            rate = recipe.learning_rate * shares.get(parameter, 1)
             is_spared = recipe.optimizer == "adamw" and parameter.ndim < 2
             groups.setdefault((rate, 0 if is_spared else recipe.weight_decay), []).append(parameter)
     decay_scale = 1 if recipe.optimizer == "adamw" else loss_scale(recipe)

@@ -16,6 +16,7 @@ from ..families import FAMILIES
 
 SMALL_DATA, PAPER = "small-data", "paper"
 LARGE_DATA_QUESTIONS = 100_000
+EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # by a small-data run
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 NO_ENCODER = "none"
@@ -35,12 +36,13 @@ class Recipe:
         schedule: `steps` warms up by whole epochs and multiplies by `decay_factor` at each of `decay_epochs`, counted
             from 0. `linear` rises for a tenth of the run and falls to zero. `exponential` multiplies by `decay_factor`
             over each `decay_steps` steps.
-        summed_loss: `epsilon`, `max_grad_norm` and coupled `weight_decay` are as given for a loss summed over the batch.
+        summed_loss: `epsilon`, `max_grad_norm` and coupled `weight_decay` suit a loss summed over the batch.
         text_encoder: A pretrained question encoder, or "none" for word vectors.
         text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
+        classifier_rate: The same for the last layer, when the answers' text vectors share its work.
         min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
         holdout: The share of the images or groups to hold out, when there is no evaluation data.
-        start_from_frequencies: Start each answer's bias at the logarithm of its frequency.
+        start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
         final_fit: After scoring and calibrating on the held-out part, train again on everything.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
         workers: Loader processes. By default none on a CPU, and four for each GPU.
@@ -68,6 +70,7 @@ class Recipe:
     decay_steps: int = 360_000
     text_encoder: str = NO_ENCODER
     text_rate: float | int = 0.05
+    classifier_rate: float | int = 0.3
     max_question_length: int = 14
     max_regions: int | None = 100
     min_answer_count: int | None = None
@@ -148,19 +151,20 @@ PAPER_RECIPES = {
 
 def small_data_recipe(model: str, questions: Sequence[str]) -> Recipe:
     """docs/results.md has what each choice is worth."""
-    batch_size = 32
     foreign = sum(
         any(letter.isalpha() and not letter.isascii() for letter in text) for text in questions if not text.isascii()
     )
-    shared = {"loss": "ce", "standardize_features": True, "answer_prior": True, "freeze_words": True}
+    width = 128 if len(questions) < 30_000 else 256
+    shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
+    shared |= {"feature_noise": 1.0, "answer_vectors": True, "answer_prior": True}
     return Recipe(
         SMALL_DATA,
         model,
-        FAMILIES[model].config_at(128 if len(questions) < 30_000 else 256) | shared,
-        epochs=min(max(round(60_000 / len(questions)), 5), 40),
-        batch_size=batch_size,
+        FAMILIES[model].config_at(width) | shared,
+        epochs=min(max(round(EXAMPLES_SEEN / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
+        batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
-        learning_rate=1e-3,
+        learning_rate=2e-3 * 128 / width,
         epsilon=1e-8,
         weight_decay=0.05,
         max_grad_norm=1.0,

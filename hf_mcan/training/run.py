@@ -140,23 +140,19 @@ def train(
 def choose_encoder(
     reader: QuestionReader, name: StrPath | None, grid: int | None, size: int | None
 ) -> ImageEncoder | None:
-    """The encoder that the model will carry. With ready-made features, it is the one that made them, if that is known."""
+    """The encoder that the model will carry. For ready-made features, the one that made them, if that is known."""
     if reader.features is None:
         return ImageEncoder.from_name(str(name or DEFAULT_ENCODER), grid, size)
     settings = next((store.encoder_settings for store in stores_in(reader.features)), None)
     maker = ImageEncoder(**settings) if settings else None
-    if name is not None or grid is not None or size is not None:
-        asked = ImageEncoder.from_name(
-            str(name or (maker.name if maker else DEFAULT_ENCODER)),
-            grid or (maker and maker.grid),
-            size or (maker and maker.image_size),
-        )
-        if maker is None or asked.identity != maker.identity:
-            raise InputError(
-                f"The features come from {maker.identity if maker else 'feature files'}, not {asked.identity}."
-            )
-        return asked
-    return maker
+    if name is None and grid is None and size is None:
+        return maker
+    if maker is None:
+        raise InputError("The features come from feature files, so --encoder, --grid and --image-size do not apply.")
+    asked = ImageEncoder.from_name(str(name or maker.name), grid or maker.grid, size or maker.image_size)
+    if asked.identity != maker.identity:
+        raise InputError(f"The features come from {maker.identity}, not from {asked.identity}.")
+    return asked
 
 
 def _fitting_recipe(
@@ -173,6 +169,7 @@ def _fitting_recipe(
         config.pop("freeze_words", None)
     if not has_text_tower(encoder):
         config.pop("answer_prior", None)
+        config.pop("answer_vectors", None)
     return with_settings(replace(recipe, config=config), changes)
 
 

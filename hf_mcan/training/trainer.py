@@ -25,6 +25,8 @@ SHORT_RUN_QUESTIONS = 50_000
 
 
 class VQATrainer(Trainer):
+    control: Any
+
     def __init__(self, *args: Any, accuracy: Callable[[], float], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.accuracy = accuracy

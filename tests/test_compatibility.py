@@ -1,0 +1,63 @@
+"""What releases promise: saved data keeps opening, and public names keep working.
+
+Files under fixtures/ are never rewritten. A new format version adds a folder; a new public name adds a line.
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
+
+import hf_mcan
+from hf_mcan_cli.app import app
+
+FIXTURES = Path(__file__).parent / "fixtures"
+MODELS = sorted(FIXTURES.glob("format-*/models/*"))
+
+
+@pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parts[-3]}-{folder.name}")
+def test_saved_models_give_the_same_outputs(folder):
+    root = folder.parents[1]
+    model, report = AutoModelForVisualQuestionAnswering.from_pretrained(folder, output_loading_info=True)
+    regions = hf_mcan.load_regions(root / "store")
+    inputs = AutoProcessor.from_pretrained(root / "processor")(regions=list(regions.values()), text=["w1 w2 w3", "W4?"])
+    assert not any(report.values())
+    assert_close(model(**inputs).logits, load_file(root / "logits.safetensors")[folder.name], atol=1e-5, rtol=1e-4)
+
+
+def test_every_family_has_a_fixture():
+    saved = {json.loads((folder / "config.json").read_text())["model_type"] for folder in MODELS}
+    assert saved == {family.model_class.config_class.model_type for family in hf_mcan.FAMILIES.values()}
+
+
+def test_a_saved_store_gives_the_same_regions():
+    store = hf_mcan.load_regions(FIXTURES / "format-1" / "store")
+    assert list(store) == ["42", "007"] and store["42"].grid == (1, 2) and store["007"].features.shape == (3, 10)
+    np.testing.assert_array_equal(store["42"].features, np.arange(20).reshape(2, 10) / 8)
+    np.testing.assert_array_equal(store["42"].boxes, [[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
+
+
+def public_interface():
+    names = {name: getattr(hf_mcan, name) for name in hf_mcan.__all__}
+    names |= {"forward": hf_mcan.MCANForVisualQuestionAnswering.forward, "process": hf_mcan.MCANProcessor.__call__}
+    interface = {name: [] for name in names}
+    for name, value in names.items():
+        if name.endswith("Config"):
+            interface[name] = sorted({field for base in value.__mro__[:2] for field in base.__annotations__})
+        elif inspect.isfunction(value) or name in ("MCANProcessor", "Regions", "VQACollator", "Family"):
+            interface[name] = list(inspect.signature(value).parameters)
+    for name, command in typer.main.get_command(app).commands.items():
+        interface[f"hf-mcan {name}"] = [flag for parameter in command.params for flag in parameter.opts]
+    interface["data options"] = list(hf_mcan.data.questions.DataOptions.__annotations__)
+    interface["recipe settings"] = list(hf_mcan.training.recipes.Recipe.__annotations__)
+    return interface | {"--model": list(hf_mcan.FAMILIES), "--recipe": list(hf_mcan.training.recipes.PAPER_RECIPES)}
+
+
+def test_the_public_interface_is_as_pinned():
+    assert public_interface() == json.loads((FIXTURES / "interface.json").read_text())

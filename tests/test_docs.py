@@ -1,0 +1,70 @@
+"""Runs the code blocks of the README and the manual, in a folder that holds the files they name.
+
+A block fenced as `console` needs a download, a GPU or a server, so only its flags are checked.
+"""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import typer.main
+from helpers import ROOT
+from PIL import Image
+
+import hf_mcan
+from hf_mcan.training import recipes
+from hf_mcan_cli.app import app
+
+PAGES = [ROOT / "README.md", ROOT / "MODEL_CARD.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+RUNNABLE = [page for page in PAGES if {"python", "sh"} & dict(blocks(page)).keys()]
+
+
+def commands(block):
+    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["hf-mcan"]]
+
+
+@pytest.fixture
+def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, monkeypatch):
+    shutil.copytree(shapes, tmp_path, dirs_exist_ok=True)
+    shutil.copy(shapes / "test.csv", tmp_path / "more.csv")
+    Image.open(picture).save(tmp_path / "picture.jpg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hf_mcan.training.run, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(hf_mcan.data.encoding, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
+    monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
+    families = dict(hf_mcan.FAMILIES)
+    yield lambda: shutil.copytree(trained, tmp_path / "my-model")
+    hf_mcan.FAMILIES.clear()
+    hf_mcan.FAMILIES.update(families)
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_blocks_run(page, readers_folder):
+    if "--output my-model" not in page.read_text():
+        readers_folder()
+    names = {"__name__": __name__}
+    for kind, block in blocks(page):
+        if kind == "python":
+            exec(block, names)
+        for words in commands(block) if kind == "sh" else []:
+            assert not app(words, standalone_mode=False)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_and_links_exist(page):
+    known = typer.main.get_command(app).commands
+    for name, *words in (words for _, block in blocks(page) for words in commands(block)):
+        assert {word for word in words if word.startswith("--")} <= {
+            flag for one in known[name].params for flag in one.opts
+        }
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

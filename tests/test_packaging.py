@@ -1,0 +1,59 @@
+"""The package as a user installs it, and the scripts in examples/."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, feature_task, run_python
+
+import hf_mcan
+
+
+def test_the_installed_wheel_trains_and_reports_outside_the_checkout(shapes, encoder, tmp_path):
+    leave_out = shutil.ignore_patterns(".*", "*.egg-info", "build", "demo-model", "tests")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=leave_out)
+    run_python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site := tmp_path / "site", source)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    flags = ["--output", "model", "--encoder", encoder, "--text-encoder", "none", "--epochs", 1]
+    assert (
+        "Saved in model"
+        in run_python(site / "bin" / "hf-mcan", "train", shapes / "train.csv", *flags, **options).stdout
+    )
+    shipped = {file.relative_to(site) for file in site.glob("hf_mcan*/**/*")}
+    assert {
+        file.relative_to(source) for file in source.glob("hf_mcan*/**/*.*") if file.suffix in (".py", ".json", ".jinja")
+    } <= shipped
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_pipeline_and_auto_model_examples(example, trained, picture):
+    assert "Is it red? yes" in example("ask_with_pipeline.py", trained, picture, "What colour is it?", "Is it red?")
+    assert "Answer: red" in example("ask_with_auto_model.py", trained, picture, "What colour is it?")
+
+
+def test_the_trainer_example(example, shapes, encoder, tmp_path):
+    example("train_with_trainer.py", shapes / "train.csv", shapes / "images", tmp_path, encoder)
+    assert hf_mcan.evaluate(tmp_path, shapes / "test.csv")["accuracy"] > 90
+
+
+def test_the_ablations_example(example, tmp_path, monkeypatch):
+    from hf_mcan_cli.app import app
+
+    monkeypatch.setattr(subprocess, "call", lambda command: app(list(map(str, command[3:])), standalone_mode=False))
+    task = feature_task(tmp_path, images=4)
+    (vectors := tmp_path / "glove.txt").write_text("which 1 2 3\none 3 2 1\n")
+    data = [task["data"], "--eval", task["data"], "--features", task["features"], "--output", tmp_path / "out"]
+    quick = ["--seeds", 1, "--epochs", 1, "--text-encoder", "none", "--set", "hidden_size=8"]
+    assert example("ablations.py", *data, *quick, "--vectors", vectors).count("| mcan:") == 11 + 3

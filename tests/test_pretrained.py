@@ -1,0 +1,56 @@
+"""The real encoders. Deselect with -m 'not hub'."""
+
+import numpy as np
+import pytest
+from helpers import tiny_processor, write_table
+from matplotlib import cbook
+from transformers import AutoConfig, AutoProcessor, pipeline
+
+import hf_mcan
+from hf_mcan import ImageEncoder
+
+pytestmark = pytest.mark.hub
+PORTRAIT = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+
+
+@pytest.fixture
+def need():
+    """Only a failed download skips. It is tried here, so that no fault of ours can pass for one."""
+    from huggingface_hub import hf_hub_download
+
+    def need(*names):
+        for name in names:
+            try:
+                hf_hub_download(name, "config.json")
+            except OSError:
+                pytest.skip(f"{name} cannot be downloaded")
+
+    return need
+
+
+@pytest.mark.parametrize(("name", "width"), [("facebook/dinov2-small", 384), ("microsoft/resnet-50", 2048)])
+def test_grid_encoders(need, name, width):
+    need(name)
+    [regions] = tiny_processor(ImageEncoder.from_name(name, grid=2)).to_regions([PORTRAIT])
+    assert regions.features.shape == (5, width) and np.isfinite(regions.features).all()
+
+
+def test_detr_finds_the_person_and_the_tie(need):
+    need("facebook/detr-resnet-50")
+    processor = tiny_processor("facebook/detr-resnet-50")
+    [regions] = processor.to_regions([PORTRAIT])
+    detr = processor.encoder.network.encoder.model
+    classes = (regions.features @ detr.class_labels_classifier.weight.detach().numpy().T)[:, :-1].argmax(1)
+    boxes = {detr.config.id2label[label]: box for label, box in zip(classes[1::-1], regions.boxes[1::-1], strict=True)}
+    assert regions.features.shape == (36, 256) and regions.grid is None
+    assert np.prod(boxes["person"][2:] - boxes["person"][:2]) > 0.6 and boxes["tie"][1] > 0.5
+
+
+def test_no_flags_from_a_table_to_the_pipeline(need, shapes, tmp_path):
+    need("google/siglip-base-patch16-224", "sentence-transformers/all-MiniLM-L6-v2")
+    rows = list(hf_mcan.load_examples(shapes / "test.csv").select_columns(["image", "question", "answer"]))
+    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model")
+    assert AutoConfig.from_pretrained(tmp_path / "model").answer_prior
+    assert len(AutoProcessor.from_pretrained(tmp_path / "model").encoder.revision) == 40
+    vqa = pipeline("visual-question-answering", model=str(tmp_path / "model"))
+    assert vqa(shapes / "images" / "train-blue-0.png", "What color is this?")[0]["answer"] == "blue"
