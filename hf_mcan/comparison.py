@@ -23,9 +23,10 @@ from .families import FAMILIES
 from .files import StrPath, holds_files, read_json, write_json, write_text
 from .plots import plot_comparison
 from .runtime import is_main_process, logger, processes
-from .training.recipes import choose_recipe, parse_settings, with_settings
+from .training.recipes import choose_recipe
 from .training.run import choose_encoder, describe, train
 from .training.run_folder import check_same_plan
+from .training.settings import parse_settings, with_settings
 
 COMMONEST, BLIND = "commonest answer", "question only"
 PLAN = "plan.json"
@@ -100,7 +101,7 @@ def compare(
 def _parse_entry(entry: str, settings: dict[str, Any], recipe: str | None) -> tuple[str, dict[str, Any]]:
     model, _, own = entry.partition(":")
     settings = settings | parse_settings(re.split(r",(?=\w+=)", own) if own else [])
-    with_settings(choose_recipe(recipe, model, [""]), settings)  # refuse a mistake before any model is trained
+    with_settings(choose_recipe(recipe, model), settings)  # refuse a mistake before any model is trained
     return model, settings
 
 

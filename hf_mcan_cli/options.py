@@ -52,7 +52,7 @@ def library_keywords(context: typer.Context, *handled: str) -> dict[str, Any]:
             raise typer.BadParameter("Write it as ROLE=NAME, such as question=prompt.", param_hint="--column")
         keywords["columns"] = dict(pair.split("=", 1) for pair in pairs)
     if "settings" in keywords:
-        from hf_mcan.training.recipes import parse_settings
+        from hf_mcan.training.settings import parse_settings
 
         keywords["settings"] = parse_settings(keywords["settings"])
     return keywords

@@ -48,6 +48,13 @@ def test_parquet_saved_and_hub_layout_data_sets(tmp_path):
         load_examples(tmp_path / "saved")
 
 
+def test_a_split_of_one_table_is_never_ignored(tmp_path):
+    rows = [row | {"split": split} for row, split in zip(ROWS, ["train", "Test", "train"], strict=True)]
+    assert read(write_table(tmp_path / "a.csv", rows), split="test") == ROWS[1:2]
+    with pytest.raises(InputError, match="no split column"):
+        load_examples(write_table(tmp_path / "b.csv", ROWS), split="test")
+
+
 def test_json_numbers_keep_their_spelling(tmp_path):
     (file := tmp_path / "a.json").write_text(
         json.dumps([{"image": "a", "question": "q", "answer": n} for n in (2, "2", True, 9)]).replace("9", "1.50")

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from hf_mcan import MCANConfig, MCANForVisualQuestionAnswering
 from hf_mcan.models.attention import attend
+from hf_mcan.models.dropout import dropout
 from hf_mcan.models.rows import Rows
 
 
@@ -93,12 +94,27 @@ def test_when_the_cascades_coincide(depth, layer, same):
     assert torch.equal(first(**random_batch()).logits, second(**random_batch()).logits) == same
 
 
+def test_wide_layers_have_the_same_gradients_one_by_one_as_padded():
+    model, batch = tiny_model("mcan", hidden_size=256), random_batch((5, 2, 7), (40, 90, 1))
+    outputs = [model(**batch, output_attentions=padded).logits.square().sum() for padded in (False, True)]
+    assert_close(*(torch.autograd.grad(output, list(model.parameters())) for output in outputs), atol=1e-4, rtol=1e-3)
+    assert model.train()(**batch).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_drops_its_share_and_keeps_the_mean(rate):
+    dropped = dropout(torch.ones(401, 499), rate)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    shares = [(dropped.flatten()[lane::4] == 0).float().mean().item() for lane in range(4)]
+    assert shares == pytest.approx([rate] * 4, abs=0.01)
+
+
 def test_scores_of_112_and_96_give_weights_of_88_and_12_percent():
     query, keys = torch.ones(1, 64), torch.tensor([[112 / 64], [96 / 64]]).expand(2, 64)
     values = torch.eye(2, 64)
     layouts = Rows(torch.ones(1, 1, dtype=torch.bool)), Rows(torch.ones(1, 2, dtype=torch.bool))
-    _, weights = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, dropout=0.0, keep_weights=True)
-    fused, _ = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, dropout=0.0, keep_weights=False)
+    _, weights = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, rate=0.0, keep_weights=True)
+    fused, _ = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, rate=0.0, keep_weights=False)
     assert weights.flatten().tolist() == pytest.approx([0.88, 0.12], abs=0.001)
     assert fused[0, :2].tolist() == pytest.approx([0.88, 0.12], abs=0.001)
 

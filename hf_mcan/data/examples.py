@@ -47,7 +47,7 @@ def load_examples(
         images: Folders that hold the images. Paths are also tried relative to the table.
         annotations: VQA annotation files, matched to the questions by id.
         columns: Role to column name, where a name is unusual: `{"question": "prompt_en"}`.
-        split: Which split of a saved or Hub data set.
+        split: Which split of a saved or Hub data set, or which value of a table's `split` column.
 
     Returns:
         The columns `question`, `answers` (a list; empty if unlabelled) and `answer` (the consensus), and those of
@@ -83,7 +83,18 @@ def _load_one(source: Any, folders: list[Path], annotations: dict, columns: Colu
         table = {role: cells for role, cells in table.items() if role in ("answer", "answers") or any(cells)}
         features = Features({role: List(Value("string")) if role == "answers" else Value("string") for role in table})
         examples = Dataset.from_dict(table, features=features)
-    return examples if embedded is None else concatenate_datasets([examples, embedded], axis=1)
+    if embedded is not None:
+        examples = concatenate_datasets([examples, embedded], axis=1)
+    is_one_table = path.is_file() or (path / "state.json").exists() if is_path else not isinstance(source, Mapping)
+    return _rows_of_split(examples, split, name) if split and is_one_table else examples
+
+
+def _rows_of_split(examples: "Dataset", split: str, name: object) -> "Dataset":
+    splits = [(one or "").casefold() for one in examples["split"][:]] if "split" in examples.column_names else []
+    if split.casefold() not in splits:
+        known = f"Its splits are {listing(dict.fromkeys(splits))}." if splits else "It has no split column."
+        raise InputError(f"{name} has no split {split!r}. {known}")
+    return examples.select([row for row, one in enumerate(splits) if one == split.casefold()])
 
 
 def _read_text_file(file: Path, columns: Columns) -> Iterator[Numbered] | None:

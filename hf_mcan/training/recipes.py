@@ -1,14 +1,10 @@
 """Named ways to train: the papers' own, and one that is sized to small data."""
 
-import dataclasses
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from huggingface_hub.dataclasses import strict
-from huggingface_hub.errors import StrictDataclassError
-from transformers import PreTrainedConfig
 
 from ..data.answers import PAPER_MIN_COUNT
 from ..errors import InputError, check_choice
@@ -20,9 +16,6 @@ EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # by a small-data run
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 NO_ENCODER = "none"
-# These follow from the data, the encoders or the calibration.
-DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"logit_scale", "logit_shift"}
 
 
 @strict
@@ -149,14 +142,21 @@ PAPER_RECIPES = {
 }
 
 
-def small_data_recipe(model: str, questions: Sequence[str]) -> Recipe:
+def small_data_rate(width: int) -> float:
+    """Adam's best rate falls as the width grows."""
+    return 2e-3 * min(1, 128 / width)
+
+
+def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Recipe:
     """docs/results.md has what each choice is worth."""
     foreign = sum(
         any(letter.isalpha() and not letter.isascii() for letter in text) for text in questions if not text.isascii()
     )
     width = 128 if len(questions) < 30_000 else 256
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
-    shared |= {"feature_noise": 1.0, "answer_vectors": True, "answer_prior": True}
+    # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
+    noise = round(min(1.0, 3 * images / len(questions)), 2)
+    shared |= {"feature_noise": noise, "answer_vectors": True, "answer_prior": True}
     return Recipe(
         SMALL_DATA,
         model,
@@ -164,7 +164,7 @@ def small_data_recipe(model: str, questions: Sequence[str]) -> Recipe:
         epochs=min(max(round(EXAMPLES_SEEN / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
-        learning_rate=2e-3 * 128 / width,
+        learning_rate=small_data_rate(width),
         epsilon=1e-8,
         weight_decay=0.05,
         max_grad_norm=1.0,
@@ -178,53 +178,17 @@ def small_data_recipe(model: str, questions: Sequence[str]) -> Recipe:
     )
 
 
-def choose_recipe(name: str | None, model: str | None, questions: Sequence[str]) -> Recipe:
+def choose_recipe(name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1) -> Recipe:
     is_large = len(questions) >= LARGE_DATA_QUESTIONS
     name = name or (PAPER if is_large else SMALL_DATA)
     check_choice(name, [SMALL_DATA, PAPER, *PAPER_RECIPES], "recipe")
     model = model or (PAPER_RECIPES[name].model if name in PAPER_RECIPES else "mcan")
     check_choice(model, FAMILIES, "model")
     if name == SMALL_DATA:
-        recipe = small_data_recipe(model, questions)
+        recipe = small_data_recipe(model, questions, images)
     else:
         recipe = PAPER_RECIPES[FAMILIES[model].paper if name == PAPER else name]
         if name != PAPER and FAMILIES[recipe.model].paper != FAMILIES[model].paper:
             raise InputError(f"The recipe {name} is for {recipe.model}, not {model}. Try --recipe {PAPER}.")
     config = recipe.config | FAMILIES[model].variant
     return replace(recipe, model=model, config=config, min_answer_count=PAPER_MIN_COUNT if is_large else 1)
-
-
-def config_fields(model: str) -> list[str]:
-    inherited = {one.name for one in dataclasses.fields(PreTrainedConfig)} | DERIVED_FIELDS
-    return [
-        one.name for one in dataclasses.fields(FAMILIES[model].model_class.config_class) if one.name not in inherited
-    ]
-
-
-def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
-    """From NAME=VALUE texts. A value is JSON where it can be, and text otherwise."""
-    settings = {}
-    for assignment in assignments:
-        name, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals:
-            raise InputError(f"A setting is written NAME=VALUE, not {assignment!r}.")
-        try:
-            settings[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
-        except ValueError:
-            settings[name] = text
-    return settings
-
-
-def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
-    """Change fields of the recipe and of its model's config, by name."""
-    own = [one.name for one in dataclasses.fields(Recipe) if one.name not in ("name", "model", "config")]
-    for name in settings:
-        if name in DERIVED_FIELDS | {"num_labels"}:
-            raise InputError(f"{name} follows from the data and the encoders, and cannot be set.")
-        check_choice(name, config_fields(recipe.model) + own, f"{recipe.model} setting")
-    config = recipe.config | {name: value for name, value in settings.items() if name not in own}
-    try:
-        FAMILIES[recipe.model].model_class.config_class(**config)
-        return replace(recipe, config=config, **{name: value for name, value in settings.items() if name in own})
-    except StrictDataclassError as error:
-        raise InputError(f"Bad setting: {error.__cause__ or error}") from error

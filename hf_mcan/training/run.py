@@ -7,32 +7,27 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-import torch
-from transformers import set_seed
 
 from ..card import model_card
 from ..data.examples import labelled
 from ..data.features import stores_in
 from ..data.questions import DataOptions, QuestionReader, Questions
 from ..errors import InputError
-from ..evaluation import calibration
 from ..evaluation.evaluating import count_seen
-from ..evaluation.inference import Answerer, check_fit
-from ..evaluation.summary import Outcome, summarize
+from ..evaluation.inference import Answerer
 from ..families import family_of
-from ..files import StrPath, read_json, whole_folder, write_json
+from ..files import StrPath, whole_folder, write_json
 from ..plots import plot_curves
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
-from ..runtime import is_main_process, logger, processes
+from ..runtime import is_main_process, processes
 from ..saved import load_model, load_seen, save_seen
 from .answer_vectors import has_text_tower
-from .building import Start, grown_model, new_model
+from .building import grown_model, new_model
 from .holdout import hold_out
-from .recipes import NO_ENCODER, SMALL_DATA, Recipe, choose_recipe, with_settings
+from .recipes import NO_ENCODER, Recipe, choose_recipe
 from .run_folder import RECORD, RunFolder
-from .text_encoders import frozen_text_states
-
-FINE_TUNING_RATE = 0.3  # of the small-data recipe's
+from .settings import fine_tuning_recipe, fitting_recipe
+from .stages import fit_stages
 
 
 def train(
@@ -82,38 +77,35 @@ def train(
         raise InputError(f"With --from, the family and the encoders are those of {from_model}. Leave out their flags.")
     reader = QuestionReader(data_options, old.config.visual_feat_dim if old else None)
     examples = labelled(reader.examples(data, data_options.get("split"), group_by))
-    eval_examples = (
-        labelled(reader.examples(data if eval is None else eval, eval_split))
-        if eval is not None or eval_split
-        else None
-    )
+    eval_examples = None
+    if eval is not None or eval_split:
+        eval_examples = labelled(reader.examples(data if eval is None else eval, eval_split))
     image_encoder = old_processor.encoder if old_processor else choose_encoder(reader, encoder, grid, image_size)
 
-    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-    flags["text_encoder"] = NO_ENCODER if glove and not text_encoder else text_encoder and str(text_encoder)  # type: ignore[assignment]
+    words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
+    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
     changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
-    texts = examples["question"][:]
-    if old:
-        chosen = _fine_tuning_recipe(old, recipe, texts, changes)
-    else:
-        chosen = _fitting_recipe(choose_recipe(recipe, model, texts), changes, image_encoder, glove)
 
+    def recipe_for(*sizes: Any) -> Recipe:
+        if old:
+            return fine_tuning_recipe(choose_recipe(recipe, family_of(old), *sizes), changes, old.config)
+        return fitting_recipe(choose_recipe(recipe, model, *sizes), changes, has_text_tower(image_encoder), bool(glove))
+
+    recipe_for()  # refuse a bad setting before any image is encoded
     questions = reader.join(examples, image_encoder)
+    chosen = recipe_for(questions.columns["question"], len(set(questions.columns["image_id"])))
     if eval_examples is None:
         training, validation = hold_out(questions, chosen.holdout, group_by)
     else:
         training, validation = questions, reader.join(eval_examples, image_encoder)
-    del examples, eval_examples, texts
-    seen = np.concatenate([load_seen(from_model), questions.fingerprints])
-    folder.start(
-        {"data": describe(questions), "held_out": validation and describe(validation)}
-        | {"features": questions.first_regions().encoder, "glove": glove and Path(glove).name, "seed": seed}
-        | asdict(
-            replace(
-                chosen, workers=None, report_to="none", checkpoint_steps=None, text_encoder=_public(chosen.text_encoder)
-            )
-        )
-    )
+    del examples, eval_examples
+    seen_before = load_seen(from_model)
+    if (
+        validation is not None
+        and count_seen(validation, np.concatenate([seen_before, training.fingerprints])) > len(validation) / 2
+    ):
+        chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
+    folder.start(_plan(chosen, questions, validation) | {"glove": glove and Path(glove).name, "seed": seed})
     if folder.is_finished:
         return folder.record()
 
@@ -121,20 +113,35 @@ def train(
         start = grown_model(old, old_processor, chosen, questions)
     else:
         start = new_model(chosen, questions, image_encoder, glove)
-    answerer, record = _fit_stages(start, chosen, questions, training, validation, folder, seed)
+    answerer, record = fit_stages(start, chosen, questions, training, validation, folder, seed)
     record = {"plan": folder.plan, "data": _source_names(data), "fine_tuned": old is not None} | record
     record["example_question"] = questions.columns["question"][0]
     if is_main_process():
-        with whole_folder(folder.path) as draft:
-            answerer.model.save_pretrained(draft)
-            answerer.processor.save_pretrained(draft)
-            save_seen(draft, seen)
-            write_json(draft / RECORD, record)
-            (draft / "README.md").write_text(model_card(answerer.model.config, answerer.processor, record), "utf-8")
-            plot_curves(record["history"], draft / "curves.png")
+        _save(answerer, record, np.concatenate([seen_before, questions.fingerprints]), folder.path)
         folder.discard_checkpoints()
     processes().wait_for_everyone()
     return record
+
+
+def _plan(recipe: Recipe, questions: Questions, validation: Questions | None) -> dict[str, Any]:
+    """What the weights depend on, and so what a resumed run must not change."""
+    free = ("workers", "report_to", "checkpoint_steps")
+    return {name: value for name, value in asdict(recipe).items() if name not in free} | {
+        "text_encoder": _public(recipe.text_encoder),
+        "data": describe(questions),
+        "held_out": validation and describe(validation),
+        "features": questions.first_regions().encoder,
+    }
+
+
+def _save(answerer: Answerer, record: dict[str, Any], seen: np.ndarray, output: Path) -> None:
+    with whole_folder(output) as draft:
+        answerer.model.save_pretrained(draft)
+        answerer.processor.save_pretrained(draft)
+        save_seen(draft, seen)
+        write_json(draft / RECORD, record)
+        (draft / "README.md").write_text(model_card(answerer.model.config, answerer.processor, record), "utf-8")
+        plot_curves(record["history"], draft / "curves.png")
 
 
 def choose_encoder(
@@ -153,104 +160,6 @@ def choose_encoder(
     if asked.identity != maker.identity:
         raise InputError(f"The features come from {maker.identity}, not from {asked.identity}.")
     return asked
-
-
-def _fitting_recipe(
-    recipe: Recipe, changes: dict[str, Any], encoder: ImageEncoder | None, glove: StrPath | None
-) -> Recipe:
-    """Apply the user's changes, and drop what the recipe cannot have with these encoders."""
-    has_text_encoder = changes.get("text_encoder", recipe.text_encoder) != NO_ENCODER
-    if glove and has_text_encoder:
-        raise InputError("Give --glove or --text-encoder, not both.")
-    config = dict(recipe.config)
-    if has_text_encoder and recipe.model == "mcan":
-        config["question_encoder"] = "linear"
-    if not has_text_encoder and (not glove or recipe.name == SMALL_DATA):
-        config.pop("freeze_words", None)
-    if not has_text_tower(encoder):
-        config.pop("answer_prior", None)
-        config.pop("answer_vectors", None)
-    return with_settings(replace(recipe, config=config), changes)
-
-
-def _fine_tuning_recipe(old: Any, name: str | None, questions: list[str], changes: dict[str, Any]) -> Recipe:
-    family = family_of(old)
-    recipe = replace(choose_recipe(name, family, questions), config={}, text_encoder=NO_ENCODER)
-    if recipe.name == SMALL_DATA:
-        # The rate suits a narrow model; Adam's best rate falls as the width grows.
-        rate = recipe.learning_rate * FINE_TUNING_RATE * min(1, 256 / old.config.hidden_size)
-        recipe = replace(recipe, learning_rate=rate)
-    return with_settings(recipe, changes)
-
-
-def _fit_stages(
-    start: Start,
-    recipe: Recipe,
-    questions: Questions,
-    training: Questions,
-    validation: Questions | None,
-    folder: RunFolder,
-    seed: int,
-) -> tuple[Answerer, dict[str, Any]]:
-    """Fit on `training`, score and calibrate on `validation`, and then perhaps fit afresh on all of `questions`."""
-    from .trainer import fit  # `Trainer` takes seconds to import
-
-    make, processor = start
-    set_seed(seed)
-    answerer = Answerer(make(training), processor)
-    for part in filter(None, (questions, None if training is not questions else validation)):
-        check_fit(answerer.model, processor, part)
-    logger.info(_announcement(recipe, answerer, training, validation))
-    texts = questions.columns["question"] + (validation.columns["question"] if validation else [])
-    answerer.text_states = frozen_text_states(answerer.model, processor, texts)
-
-    refits = recipe.final_fit and len(training) < len(questions)
-    first_result = folder.checkpoints / "first" / "result.json"
-    if refits and first_result.exists():
-        record = read_json(first_result)
-    else:
-        record = {"history": fit(answerer, recipe, training, validation, folder.checkpoints / "first", seed)}
-        record |= _score(answerer, recipe, training, validation)
-        if is_main_process():
-            write_json(first_result, record)
-    if refits:
-        set_seed(seed)
-        answerer.model = make(questions)
-        fit(answerer, recipe, questions, None, folder.checkpoints / "final", seed)
-        answerer.model.config.logit_scale, answerer.model.config.logit_shift = record["calibration"]
-    counts = {
-        "questions": len(questions if refits else training),
-        "parameters": answerer.model.num_parameters(only_trainable=True),
-    }
-    return answerer, counts | {"refitted": refits} | record
-
-
-def _score(answerer: Answerer, recipe: Recipe, training: Questions, validation: Questions | None) -> dict[str, Any]:
-    """Calibrate the model in place if there is enough to do it on, and score it."""
-    config, scores = answerer.model.config, None
-    if validation is not None:
-        is_unseen = count_seen(validation, training.fingerprints) < len(validation) / 2
-        if recipe.calibrate and recipe.epochs and is_unseen and len(validation) >= calibration.MIN_QUESTIONS:
-            sample = validation.select(range(0, len(validation), -(-len(validation) // calibration.MAX_QUESTIONS)))
-            correct = torch.from_numpy(Outcome.of(answerer, sample).scores).float()
-            scale, shift = calibration.fit_calibration(answerer.logits(sample), correct, sigmoid=config.loss == "bce")
-            config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift
-        scores = summarize(answerer, validation, Outcome.of(answerer, validation))
-    return {"scores": scores, "calibration": [config.logit_scale, config.logit_shift]}
-
-
-def _announcement(recipe: Recipe, answerer: Answerer, training: Questions, validation: Questions | None) -> str:
-    model, processor = answerer.model, answerer.processor
-    words = f"{model.config.vocab_size:,} word vectors"
-    if model.config.text_encoder_config:
-        words = "the saved model's text encoder" if recipe.text_encoder == NO_ENCODER else recipe.text_encoder
-    return (
-        f"Recipe {recipe.name}: {recipe.model} with {model.num_parameters(only_trainable=True):,} trainable parameters "
-        f"and {model.config.num_labels:,} answers; {recipe.epochs} epochs at batch {recipe.batch_size} and rate "
-        f"{recipe.learning_rate:.2g}.\nQuestions: {words}. Images: "
-        f"{processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
-        f"{len(training):,} questions to train on and {len(validation or []):,} to score on."
-    )
 
 
 def describe(questions: Questions) -> str:

@@ -1,0 +1,81 @@
+"""The user's changes to a recipe, and the changes that the encoders call for."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import PreTrainedConfig
+
+from ..errors import InputError, check_choice
+from ..families import FAMILIES
+from .recipes import NO_ENCODER, SMALL_DATA, Recipe, small_data_rate
+
+FINE_TUNING_RATE = 0.3  # of the small-data recipe's
+# These follow from the data, the encoders or the calibration.
+DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
+DERIVED_FIELDS |= {"logit_scale", "logit_shift"}
+
+
+def config_fields(model: str) -> list[str]:
+    inherited = {one.name for one in dataclasses.fields(PreTrainedConfig)} | DERIVED_FIELDS
+    return [
+        one.name for one in dataclasses.fields(FAMILIES[model].model_class.config_class) if one.name not in inherited
+    ]
+
+
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """From NAME=VALUE texts. A value is JSON where it can be, and text otherwise."""
+    settings = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"A setting is written NAME=VALUE, not {assignment!r}.")
+        try:
+            settings[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        except ValueError:
+            settings[name] = text
+    return settings
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Change fields of the recipe and of its model's config, by name."""
+    own = [one.name for one in dataclasses.fields(Recipe) if one.name not in ("name", "model", "config")]
+    for name in settings:
+        if name in DERIVED_FIELDS | {"num_labels"}:
+            raise InputError(f"{name} follows from the data and the encoders, and cannot be set.")
+        check_choice(name, config_fields(recipe.model) + own, f"{recipe.model} setting")
+    config = recipe.config | {name: value for name, value in settings.items() if name not in own}
+    try:
+        FAMILIES[recipe.model].model_class.config_class(**config)
+        return replace(recipe, config=config, **{name: value for name, value in settings.items() if name in own})
+    except StrictDataclassError as error:
+        raise InputError(f"Bad setting: {error.__cause__ or error}") from error
+
+
+def fitting_recipe(recipe: Recipe, changes: dict[str, Any], has_text_tower: bool, has_glove: bool) -> Recipe:
+    """For a new model: drop what the recipe cannot have with these encoders, and apply the user's changes."""
+    has_text_encoder = changes.get("text_encoder", recipe.text_encoder) != NO_ENCODER
+    if has_glove and has_text_encoder:
+        raise InputError("Give --glove or --text-encoder, not both.")
+    config = dict(recipe.config)
+    if has_text_encoder and recipe.model == "mcan":
+        config["question_encoder"] = "linear"
+    if not has_text_encoder and (not has_glove or recipe.name == SMALL_DATA):
+        config.pop("freeze_words", None)
+    if not has_text_tower:
+        config.pop("answer_prior", None)
+        config.pop("answer_vectors", None)
+    return with_settings(replace(recipe, config=config), changes)
+
+
+def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], config: Any) -> Recipe:
+    """For a saved model, whose config stands."""
+    if "text_encoder" in changes:
+        raise InputError("With --from, the text encoder is the saved model's.")
+    recipe = replace(recipe, config={}, text_encoder=NO_ENCODER)
+    if recipe.name == SMALL_DATA:
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(config.hidden_size))
+    return with_settings(recipe, changes)
