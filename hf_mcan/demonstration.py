@@ -12,7 +12,7 @@ from .training.run import train
 ENCODER = "microsoft/resnet-18"
 
 
-def demo(output: StrPath = "demo-model", *, train_images: int = 2000, test_images: int = 1000) -> dict[str, Any]:
+def demo(output: StrPath = "demo-model", *, train_images: int = 1500, test_images: int = 1000) -> dict[str, Any]:
     """Use the questions about the first `train_images` of 4,000 pictures and the first `test_images` of 1,000.
 
     Returns the `scores`, and a test `image` and `question` with their `answers`. A second call reuses the model.
@@ -21,7 +21,7 @@ def demo(output: StrPath = "demo-model", *, train_images: int = 2000, test_image
     training = _examples(easy_vqa.get_train_questions(), easy_vqa.get_train_image_paths(), train_images)
     test = _examples(easy_vqa.get_test_questions(), easy_vqa.get_test_image_paths(), test_images)
     # The pictures are 64-pixel shapes and the questions have 26 words, so small encoders are enough.
-    options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "grid": 4, "text_encoder": "none", "epochs": 6}
+    options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "grid": 2, "text_encoder": "none"}
     train(training, output, settings={"final_fit": False}, resume=True, **options)
     example = next(row for row in test if row["question"].startswith("what"))
     return {

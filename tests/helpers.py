@@ -49,6 +49,8 @@ def tiny_model(name, **settings):
     config = family.model_class.config_class(**sizes | family.config_at(16) | family.variant | own | settings)
     model = family.model_class(config).eval()
     if model.answer_text is not None:
+        for parameter in model.answer_text.parameters():
+            torch.nn.init.normal_(parameter, std=0.1)  # they start at zero, which would hide faults
         model.answer_text.set_vectors(torch.randn(ANSWERS, WIDTH), torch.randn(20, WIDTH))
     return model
 

@@ -100,10 +100,8 @@ def train(
         training, validation = questions, reader.join(eval_examples, image_encoder)
     del examples, eval_examples
     seen_before = load_seen(from_model)
-    if (
-        validation is not None
-        and count_seen(validation, np.concatenate([seen_before, training.fingerprints])) > len(validation) / 2
-    ):
+    seen = np.concatenate([seen_before, training.fingerprints])
+    if validation is not None and count_seen(validation, seen) > len(validation) / 2:
         chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
     folder.start(_plan(chosen, questions, validation) | {"glove": glove and Path(glove).name, "seed": seed})
     if folder.is_finished:
