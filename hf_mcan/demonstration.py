@@ -21,7 +21,7 @@ def demo(output: StrPath = "demo-model", *, train_images: int = 1500, test_image
     training = _examples(easy_vqa.get_train_questions(), easy_vqa.get_train_image_paths(), train_images)
     test = _examples(easy_vqa.get_test_questions(), easy_vqa.get_test_image_paths(), test_images)
     # The pictures are 64-pixel shapes and the questions have 26 words, so small encoders are enough.
-    options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "grid": 2, "text_encoder": "none"}
+    options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "text_encoder": "none", "epochs": 8}
     train(training, output, settings={"final_fit": False}, resume=True, **options)
     example = next(row for row in test if row["question"].startswith("what"))
     return {
