@@ -89,7 +89,7 @@ def _fold_weight_norms(network: nn.Module) -> None:
     """Make them plain layers, or the graph would compute each weight on every call and could not quantise it."""
     for name, layer in list(network.named_modules()):
         if isinstance(layer, WeightNormLinear):
-            plain = nn.Linear(*reversed(layer.direction.shape), bias=False)
+            plain = nn.Linear(layer.direction.shape[1], layer.direction.shape[0])
             plain.weight, plain.bias = nn.Parameter(layer.weight.detach()), layer.bias  # type: ignore[assignment]
             network.set_submodule(name, plain)
 

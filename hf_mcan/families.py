@@ -96,7 +96,7 @@ for _name in ("mfb", "mfh"):
         Family(
             MFBForVisualQuestionAnswering,
             sizes={"hidden_size": 1, "pool_size": 1, "block_size": 1},
-            small_data={"rank_factor": 3},
+            small_data={"rank_factor": 3, "output_scale": 16},
             variant={"high_order": _name == "mfh"},
             paper=_name,
         ),
