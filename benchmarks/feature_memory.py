@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import pickle
 import tempfile
-import time
 from pathlib import Path
 
 import h5py
@@ -51,12 +50,11 @@ def write_store(folder):
 
 
 def measure(folder):
-    before, started = private_megabytes(), time.perf_counter()
+    before = private_megabytes()
     regions = hf_mcan.load_regions(folder)
-    opened = time.perf_counter() - started
     kept = [regions[key] for key in np.random.default_rng(0).choice(list(regions), 100, replace=False)]
     assert all(np.allclose(one.features, FEATURES, atol=1e-3) for one in kept)
-    return f"{opened:.2f}", f"{private_megabytes() - before:.0f}"
+    return f"{private_megabytes() - before:.0f}"
 
 
 WRITERS = {
@@ -75,5 +73,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder, processes.Pool(1) as fresh:
             write(Path(folder))
             size = sum(file.stat().st_size for file in Path(folder).iterdir()) / 2**30
-            rows.append([name, f"{size:.1f}", *fresh.apply(measure, [folder])])
-    publish("feature-memory", ["Kind", "Size (GB)", "Opening (s)", "Added private memory (MB)"], rows)
+            rows.append([name, f"{size:.1f}", fresh.apply(measure, [folder])])
+    publish("feature-memory", ["Kind", "Size (GB)", "Added private memory (MB)"], rows)

@@ -156,7 +156,7 @@ def results_table(rows: list[dict[str, Any]]) -> str:
 def _write_results(output: Path, rows: list[dict[str, Any]], questions: int, seeds: int) -> None:
     margin = np.ptp(wilson_interval(max(row["accuracy"] for row in rows) / 100, questions)) / 2
     note = (
-        f"Means over {seeds} seeds; the spread is their standard deviation. On {questions:,} questions, the "
+        f"Seeds: {seeds}; the spread is their standard deviation. On {questions:,} questions, the "
         f"95% interval of an accuracy is about ±{margin:.1f} points. Speed is for answering, on encoded images."
     )
     write_json(output / "results.json", rows)

@@ -26,7 +26,8 @@ def _spreadsheet_cell(value: Any) -> Any:
 
 def markdown(text: object) -> str:
     one_line = html.escape(" ".join(str(text).split()), quote=False)
-    return re.sub(r"[\\`*_\[\]|$~]", lambda mark: f"&#{ord(mark[0])};", one_line)
+    # An underscore between letters is no mark.
+    return re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", lambda mark: f"&#{ord(mark[0])};", one_line)
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -76,7 +76,7 @@ def test_training_calibrates_the_saved_model(tmp_path):
         options = QUICK | {
             "epochs": 25,
             "learning_rate": 0.01,
-            "settings": QUICK["settings"] | {"calibrate": calibrate},
+            "settings": QUICK["settings"] | {"calibrate": calibrate, "feature_noise": 0},
         }
         hf_mcan.train(train, tmp_path / "model", eval=validation, features=features, overwrite=True, **options)
         errors.append(hf_mcan.evaluate(tmp_path / "model", test, features=features)["calibration_error"])

@@ -33,7 +33,7 @@ from hf_mcan.training.holdout import hold_out
 from hf_mcan.training.optimization import make_optimizer, rate_factor
 from hf_mcan.training.recipes import PAPER_RECIPES, choose_recipe
 
-NO_DROPOUT = {"hidden_size": 16, "word_dim": 8, "dropout": 0, "holdout": 0}
+NOTHING_RANDOM = {"hidden_size": 16, "word_dim": 8, "dropout": 0, "feature_noise": 0, "holdout": 0}
 
 
 @pytest.fixture
@@ -260,7 +260,7 @@ def assert_same_weights(first, second):
 
 def test_accumulation_gives_the_weights_of_one_batch(task, tmp_path):
     for steps in (1, 4):
-        settings = NO_DROPOUT | {
+        settings = NOTHING_RANDOM | {
             "accumulation_steps": steps,
             "optimizer": "adam",
             "epsilon": 1,
@@ -303,7 +303,7 @@ def test_two_processes_give_the_weights_of_one(encoder, shapes, tmp_path):
         "batch_size": 16,
         "eval": str(shapes / "test.csv"),
     }
-    options |= {"data": str(shapes / "train.csv"), "learning_rate": 0.1, "settings": NO_DROPOUT | {"epsilon": 1}}
+    options |= {"data": str(shapes / "train.csv"), "learning_rate": 0.1, "settings": NOTHING_RANDOM | {"epsilon": 1}}
     launcher = [
         "-m",
         "torch.distributed.run",
