@@ -40,7 +40,7 @@ def plot_curves(history: list[dict[str, float]], file: StrPath) -> None:
 
 
 def plot_comparison(rows: list[dict[str, Any]], file: StrPath) -> None:
-    with new_figure(7, 1.2 + 0.36 * len(rows), file) as figure:
+    with new_figure(9, 1.2 + 0.36 * len(rows), file) as figure:
         axes = figure.subplots()
         for place, row in enumerate(rows):
             colour = GREY if row["floor"] else BLUE
@@ -49,4 +49,4 @@ def plot_comparison(rows: list[dict[str, Any]], file: StrPath) -> None:
             if row["floor"]:
                 axes.axvline(row["accuracy"], color=GREY, linestyle=":", linewidth=1)
         axes.set_yticks(range(len(rows)), [row["model"] for row in rows])
-        axes.set(xlabel="Accuracy (%): mean and standard deviation over seeds", ylim=(len(rows) - 0.5, -0.5))
+        axes.set(xlabel="Accuracy (%), mean and spread over seeds", ylim=(len(rows) - 0.5, -0.5))
