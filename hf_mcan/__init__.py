@@ -7,8 +7,8 @@ from .comparison import compare
 from .conversion.converting import convert
 from .data.answers import normalize_answer
 from .data.collator import VQACollator
-from .data.encoding import extract
 from .data.examples import load_examples
+from .data.extracting import extract
 from .data.features import load_regions
 from .demonstration import demo
 from .errors import InputError

@@ -28,6 +28,16 @@ def gathered(items: list) -> list:
     return gather_object(items) if processes().num_processes > 1 else items
 
 
+def agreed(keys: list[str]) -> list[str]:
+    """The main process's list. Another run may be filling a store, so the processes' own views can differ."""
+    return gathered([keys])[0]
+
+
+def my_share(items: list) -> list:
+    state = processes()
+    return items[state.process_index :: state.num_processes]
+
+
 def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:
     """A bar on standard error, for work that lasts over a second."""
     return tqdm(items, description, unit=f" {unit}", delay=1, mininterval=1, disable=not is_main_process(), **options)

@@ -33,6 +33,7 @@ VARIANTS = {name: (name, {}) for name in hf_mcan.FAMILIES} | {
             "standardize_features": True,
             "answer_prior": True,
             "answer_vectors": True,
+            "answer_mentions": True,
             "feature_noise": 0.5,
         },
     ),
@@ -52,6 +53,11 @@ def tiny_model(name, **settings):
         for parameter in model.answer_text.parameters():
             torch.nn.init.normal_(parameter, std=0.1)  # they start at zero, which would hide faults
         model.answer_text.set_vectors(torch.randn(ANSWERS, WIDTH), torch.randn(20, WIDTH))
+        if mentions := model.answer_text.mentions:
+            sample = random_batch((4,) * 9, (1,) * 9)
+            mentions.set_answers(
+                [[3], [5], [8, 9], [], [12], [17], [20]], sample["input_ids"], sample["attention_mask"]
+            )
     return model
 
 

@@ -5,12 +5,15 @@ Files under fixtures/ are never rewritten. A new format version adds a folder; a
 
 import inspect
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import typer.main
+from helpers import feature_task, weights_of
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
@@ -41,6 +44,18 @@ def test_a_saved_store_gives_the_same_regions():
     assert list(store) == ["42", "007"] and store["42"].grid == (1, 2) and store["007"].features.shape == (3, 10)
     np.testing.assert_array_equal(store["42"].features, np.arange(20).reshape(2, 10) / 8)
     np.testing.assert_array_equal(store["42"].boxes, [[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
+
+
+def test_a_saved_training_checkpoint_goes_on_with_its_own_recipe(tmp_path):
+    """This run was stopped after 4 of its 6 steps, and began with settings that are not the defaults."""
+    task, root = feature_task(tmp_path), FIXTURES / "format-1"
+    run = shutil.copytree(root / "unfinished-run", tmp_path / "run")
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        hf_mcan.train(**task, output=run, text_encoder="none", resume=True)
+    assert len(steps) == 2
+    matrices = load_file(root / "finished-run.safetensors")
+    assert_close({name: weights_of(run)[name] for name in matrices}, matrices, atol=1e-5, rtol=1e-4)
 
 
 def public_interface():

@@ -173,7 +173,45 @@ def test_siglips_text_tower_reads_questions_and_gives_the_answer_prior(shapes, p
     more = write_table(tmp_path / "more.csv", [{"image": picture, "question": "what", "answer": "pink"}])
     hf_mcan.train(more, tmp_path / "tuned", from_model=tmp_path / "model", epochs=0)
     regions = AutoProcessor.from_pretrained(tmp_path / "model").to_regions([picture])[0]
-    assert_close(logits_of(tmp_path / "tuned", "red", regions)[:5], logits_of(tmp_path / "model", "red", regions))
+    for question in ("red", "red pink"):
+        old_logits = logits_of(tmp_path / "model", question, regions)
+        assert_close(logits_of(tmp_path / "tuned", question, regions)[:5], old_logits)
+
+
+def test_answers_that_a_question_mentions_are_found_by_their_tokens(picture, tmp_path):
+    answers = ["Left", "traffic light", "the one on the far left", "absent"]
+    questions = ["Left or right?", "Is the light for traffic?", "Is it the one on the far left?", "Is it light?"]
+    rows = [{"image": picture, "question": q, "answer": a} for q, a in zip(questions, answers, strict=True)]
+    siglip = make_encoder("siglip-with-text", tmp_path / "siglip")
+    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=siglip, **QUICK)
+    model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path / "model")
+    inputs = AutoProcessor.from_pretrained(tmp_path / "model")(picture, [*questions, "unknown"])
+    found = model.answer_text.mentions.find(inputs.input_ids, inputs.attention_mask)
+    names = [[model.config.id2label[index] for index in row.nonzero()[:, 0].tolist()] for row in found]
+    assert names == [["Left"], ["traffic light"], ["Left"], [], []]
+
+
+def test_mentions_let_a_model_say_whether_it_sees_something_that_it_was_never_asked_about():
+    things, texts = 20, torch.linalg.qr(torch.randn(32, 32)).Q[:22]
+    sizes = {"visual_feat_dim": 32, "num_labels": 22, "answer_mentions": True, "dropout": 0}
+    model = hf_mcan.BUTDForVisualQuestionAnswering(hf_mcan.BUTDConfig(vocab_size=22, hidden_size=8, **sizes)).eval()
+    model.answer_text.set_vectors(texts, texts[:things])
+    words = torch.arange(1, things + 1)[:, None]
+    model.answer_text.mentions.set_answers([*words.tolist(), [], []], words, torch.ones_like(words))
+
+    def batch(asked):  # each thing is asked about in a picture of it (answer 20), and in one of another (21)
+        shown, labels = torch.cat([asked, asked.roll(1)]), torch.tensor([20, 21]).repeat_interleave(len(asked))
+        boxes = torch.tensor([0.0, 0, 1, 1]).expand(len(shown), 1, 4)
+        return {"input_ids": words[asked.repeat(2)], "visual_feats": texts[shown, None], "visual_pos": boxes}, labels
+
+    inputs, labels = batch(torch.arange(12))
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**inputs, labels=torch.eye(22)[labels]).loss.backward()
+        optimizer.step()
+    inputs, labels = batch(torch.arange(12, things))
+    assert model(**inputs).logits.argmax(1).tolist() == labels.tolist()
 
 
 def test_glove_starts_the_words(task, tmp_path):

@@ -36,12 +36,8 @@ class VQACollator:
         text_states: Mapping[str, Regions] | None = None,
         share_images: bool = False,
     ) -> None:
-        self.processor, self.regions, self.text_states, self.share_images = (
-            processor,
-            regions,
-            text_states,
-            share_images,
-        )
+        self.processor, self.regions = processor, regions
+        self.text_states, self.share_images = text_states, share_images
         self.answers = None if config is None else AnswerList(config.id2label[i] for i in range(config.num_labels))
         self.vote_shares = config is not None and config.loss != "bce"
 

@@ -12,8 +12,9 @@ from ..errors import InputError
 from ..files import Paths
 from ..processing.encoder import ImageEncoder
 from ..processing.regions import Regions
-from ..runtime import progress
-from .encoding import agreed, cache_for, digest_of, encode_into, file_digest, report_problems, unreadable
+from ..runtime import agreed, progress
+from .cache import cache_for, digest_of, file_digest
+from .encoding import encode_into, report_problems, unreadable
 from .examples import load_examples
 from .feature_files import collision
 from .features import load_regions, stores_in

@@ -20,10 +20,8 @@ def fit_calibration(logits: Tensor, correct: Tensor, sigmoid: bool) -> tuple[flo
         return F.binary_cross_entropy(log_score.exp().clamp(1e-4, 1 - 1e-4), correct).item()
 
     # A search over a bounded grid cannot diverge, as an optimiser does when every answer is right.
-    scales, shifts = (
-        np.geomspace(1 / 8, 8, 49),
-        np.linspace(-4, 4, 33) if sigmoid else [0.0],
-    )  # a softmax ignores a shift
+    scales = np.geomspace(1 / 8, 8, 49)
+    shifts = np.linspace(-4, 4, 33) if sigmoid else [0.0]  # a softmax ignores a shift
     with torch.no_grad():
         return min(((float(scale), float(shift)) for scale in scales for shift in shifts), key=lambda pair: loss(*pair))
 

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..files import StrPath
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
-from ..runtime import gathered, logger, processes, progress
+from ..runtime import gathered, logger, my_share, processes, progress
 from ..saved import load_model
 
 BATCH_SIZE = 64
@@ -47,10 +47,9 @@ class Answerer:
         collate = VQACollator(self.processor, None, questions.regions, self.text_states, share_images=True)
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
-        state = processes()
         results: list[tuple[int, Any]] = []
         self.model.eval()
-        for batch in progress(batches[state.process_index :: state.num_processes], "Answering", "batches", leave=False):
+        for batch in progress(my_share(batches), "Answering", "batches", leave=False):
             inputs = {
                 name: value.to(self.model.device) for name, value in collate([questions[i] for i in batch]).items()
             }

@@ -27,7 +27,11 @@ class Outcome:
 
     @classmethod
     def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
-        best = [answers[0] for answers in answerer.answers(questions)]
+        return cls.scored(answerer.answers(questions), questions, variant)
+
+    @classmethod
+    def scored(cls, ranked: list[list[dict[str, Any]]], questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
+        best = [answers[0] for answers in ranked]
         pairs = zip(best, questions.columns["answers"], strict=True)
         scores = [question_score(one["answer"], references, variant) for one, references in pairs]
         return cls([one["answer"] for one in best], np.array([one["score"] for one in best]), np.array(scores))

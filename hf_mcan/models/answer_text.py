@@ -1,24 +1,24 @@
 """What the answers' own text says about them. It needs image and text vectors from one space, as SigLIP's are."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .layers import unit_length
+from .configuration_vqa import VQAConfig
+from .layers import ZeroLinear, unit_length
+from .mentions import Mentions
 
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
 
 
-class ZeroLinear(nn.Linear):
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-
-
 class AnswerText(nn.Module):
-    """Adds to each logit the match of that answer's text vector with up to two others.
+    """Adds to each logit the match of that answer's text vector with a query, which has up to three parts.
 
-    One is a projection of the fused vector, through which like answers learn from each other. The other, the prior, is
-    the whole image's vector, gated by the fused one: it can favour an answer that training hardly saw.
+    Through a projection of the fused vector, like answers learn from each other. The prior is the whole image's vector,
+    gated by the fused one: it can favour an answer that training hardly saw. The verdict is a learnt direction, in
+    practice from "no" to "yes", times how well the image matches the answers that the question mentions.
     """
 
     vectors: Tensor
@@ -26,12 +26,16 @@ class AnswerText(nn.Module):
     image_centre: Tensor
     spread: Tensor
 
-    def __init__(self, fused_size: int, width: int, answers: int, projection: bool, prior: bool) -> None:
+    def __init__(self, config: VQAConfig, fused_size: int) -> None:
         super().__init__()
-        self.projection = ZeroLinear(fused_size, width, bias=False) if projection else None
+        width, answers = config.visual_feat_dim, config.num_labels
+        prior, verdict = config.answer_prior and not config.blind, config.answer_mentions and not config.blind
+        self.projection = ZeroLinear(fused_size, width, bias=False) if config.answer_vectors else None
         self.gate = ZeroLinear(fused_size, 1, bias=False) if prior else None
         if prior:
             self.feature_gate = ZeroLinear(fused_size, width, bias=False)
+        self.mentions = Mentions(fused_size, answers, config.vocab_size) if config.answer_mentions else None
+        self.verdict = ZeroLinear(1, width, bias=False) if verdict else None
         self.register_buffer("vectors", torch.empty(answers, width))
         self.register_buffer("text_centre", torch.empty(width))
         self.register_buffer("image_centre", torch.empty(width))
@@ -53,21 +57,31 @@ class AnswerText(nn.Module):
     def centred(self, answers: Tensor) -> Tensor:
         return unit_length(answers - self.text_centre)
 
-    def forward(
-        self, fused: Tensor, features: Tensor, mask: Tensor | None, boxes: Tensor | None, image_index: Tensor | None
-    ) -> Tensor:
+    def forward(self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, *visual: Any) -> Tensor:
+        """`visual` is the model's four inputs of that kind, in their order."""
         query = fused.new_zeros(1, self.vectors.shape[1]) if self.projection is None else self.projection(fused)
-        if self.gate is not None and features.shape[1] > 0:
-            image = self._whole_image(features, mask, boxes)
-            gate = 1 + self.gate(fused) + GATE_RATE * self.feature_gate(fused)
-            query = query + gate * (image if image_index is None else image[image_index])
-        return query @ self.vectors.T
+        if self.gate is not None or self.verdict is not None:
+            image = self._whole_image(*visual)
+        if self.gate is not None:
+            query = query + (1 + self.gate(fused) + GATE_RATE * self.feature_gate(fused)) * image
+        if self.mentions is None:
+            return query @ self.vectors.T
+        mentioned = self.mentions.find(input_ids, attention_mask)  # (batch, answers)
+        if self.verdict is not None:
+            subject = unit_length(mentioned * self.mentions.rarity @ self.vectors)
+            query = query + self.verdict((subject * image).sum(-1, keepdim=True))
+        return query @ self.vectors.T + self.mentions.gate(fused) * mentioned
 
-    def _whole_image(self, features: Tensor, mask: Tensor | None, boxes: Tensor | None) -> Tensor:
-        """The region with the largest box, so that the order of regions does not matter."""
+    def _whole_image(
+        self, features: Tensor, mask: Tensor | None, boxes: Tensor | None, image_index: Tensor | None
+    ) -> Tensor:
+        """For each question, the region with the largest box, so that the order of regions does not matter."""
+        if features.shape[1] == 0:
+            return torch.zeros_like(self.image_centre)
         if boxes is None:
             raise ValueError("This model finds the whole image among the regions by its box. Pass `visual_pos`.")
         area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
         real = torch.ones_like(area, dtype=torch.bool) if mask is None else mask.bool()
         whole = features[torch.arange(area.shape[0], device=area.device), area.masked_fill(~real, -1).argmax(1)]
-        return (unit_length(whole.to(self.spread.dtype)) - self.image_centre) / self.spread * real.any(1, keepdim=True)
+        image = (unit_length(whole.to(self.spread.dtype)) - self.image_centre) / self.spread * real.any(1, keepdim=True)
+        return image if image_index is None else image[image_index]

@@ -4,6 +4,8 @@ On a GPU, and for narrow layers, it pads the rows and calls one kernel. On a CPU
 one by one, which costs less than laying out their padding and attending to it.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,14 +18,18 @@ MANY_ITEMS = 16  # for each example, on average
 
 
 def attend(
-    query: Tensor, key_value: Tensor, queries: Rows, keys: Rows, heads: int, rate: float, keep_weights: bool
+    projected: Iterable[Tensor], queries: Rows, keys: Rows, heads: int, rate: float, keep_weights: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the attended rows and, if asked, the (batch, heads, queries, keys) weights. `rate` is the dropout's."""
-    query = _split_heads(queries.pad(query), heads)
-    key, value = (_split_heads(half, heads) for half in keys.pad(key_value).chunk(2, -1))
+    """From the rows of the query, key and value: the attended rows and, if asked, the weights.
+
+    The weights are (batch, heads, queries, keys), and `rate` is their dropout's.
+    """
+    layouts = zip(projected, (queries, keys, keys), strict=True)
+    query, key, value = (_split_heads(layout.pad(rows), heads) for rows, layout in layouts)
     keep = keys.mask[:, None, None]
-    if keep_weights or (rate and query.is_cpu):  # on a CPU, the fused kernel has no dropout
-        weights = masked_softmax(query @ key.transpose(2, 3) * query.shape[-1] ** -0.5, keep)
+    # On a CPU the fused kernel has no dropout, and its ONNX form is slower than this.
+    if keep_weights or (rate and query.is_cpu) or torch.jit.is_tracing():
+        weights = masked_softmax(query @ key.transpose(2, 3) * int(query.shape[-1]) ** -0.5, keep)
         attended = dropout(weights, rate) @ value
     else:
         attended = F.scaled_dot_product_attention(query, key, value, keep, rate)
@@ -53,8 +59,7 @@ class SelfAttention(nn.Module):
         projected = self.qkv_proj(states)
         if not keep_weights and _goes_one_by_one(states, rows):
             return self.o_proj(torch.cat([self._attend_one(one, rate) for one in projected.split(rows.counts)])), None
-        query, key_value = projected.split([self.width, 2 * self.width], -1)
-        attended, weights = attend(query, key_value, rows, rows, self.heads, rate, keep_weights)
+        attended, weights = attend(projected.split(self.width, -1), rows, rows, self.heads, rate, keep_weights)
         return self.o_proj(attended), weights
 
     def _attend_one(self, projected: Tensor, rate: float) -> Tensor:
@@ -85,7 +90,8 @@ class GuidedAttention(nn.Module):
         can_fold = not keep_weights and type(self.q_proj) is type(self.o_proj) is nn.Linear
         if can_fold and _goes_one_by_one(states, rows) and 2 * len(guide) < len(states):
             return self._folded(states, rows, key_value, guide_rows, rate), None
-        attended, weights = attend(self.q_proj(states), key_value, rows, guide_rows, self.heads, rate, keep_weights)
+        projected = self.q_proj(states), *key_value.split(self.width, -1)
+        attended, weights = attend(projected, rows, guide_rows, self.heads, rate, keep_weights)
         return self.o_proj(attended), weights
 
     def _folded(self, states: Tensor, rows: Rows, key_value: Tensor, guide_rows: Rows, rate: float) -> Tensor:

@@ -23,7 +23,3 @@ class DCNConfig(VQAConfig):
     num_glimpses: int = 4
     dropout: float | int = 0.3
     lstm_dropout: float | int = 0.1
-
-    def validate_heads(self) -> None:
-        if self.num_attention_heads > 0 and self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"{self.num_attention_heads} heads do not divide hidden_size {self.hidden_size}.")

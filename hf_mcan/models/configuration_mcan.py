@@ -45,10 +45,6 @@ class MCANConfig(VQAConfig):
             self.fused_size = 2 * self.hidden_size
         super().__post_init__(**kwargs)
 
-    def validate_heads(self) -> None:
-        if self.num_attention_heads > 0 and self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"{self.num_attention_heads} heads do not divide hidden_size {self.hidden_size}.")
-
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:
         """The paper's `small` or `large` model."""

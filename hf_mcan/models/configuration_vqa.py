@@ -24,6 +24,7 @@ class VQAConfig(PreTrainedConfig):
         feature_noise: The standard deviation of noise that training adds to each image's regions.
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
+        answer_mentions: Notice the answers that the question names, and whether the image matches them.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
@@ -40,6 +41,7 @@ class VQAConfig(PreTrainedConfig):
     feature_noise: float | int = 0.0
     answer_vectors: bool = False
     answer_prior: bool = False
+    answer_mentions: bool = False
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
     logit_scale: float | int = 1.0
@@ -77,6 +79,9 @@ class VQAConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must be at least 1, not {value}.")
             if name.endswith("dropout") and not 0 <= value < 1:
                 raise ValueError(f"{name} must be at least 0 and below 1, not {value}.")
+        sizes = vars(self)
+        if sizes.get("hidden_size", 0) % sizes.get("num_attention_heads", 1):
+            raise ValueError(f"{self.num_attention_heads} heads do not divide hidden_size {self.hidden_size}.")
 
     def to_dict(self) -> dict[str, Any]:
         """Also name the code that `save_pretrained` copies, so that the folder loads without this package."""

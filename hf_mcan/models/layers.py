@@ -64,6 +64,11 @@ class WeightNormLinear(nn.Module):
         return F.linear(states, self.weight, self.bias)
 
 
+class ZeroLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+
 class Standardizer(nn.Module):
     """Shifts and scales each feature by statistics of the training images."""
 

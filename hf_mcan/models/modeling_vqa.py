@@ -223,10 +223,8 @@ class VQAForAnswering(VQAPreTrainedModel):
         super().__init__(config)
         self.model = self.base_class(config)
         self.classifier = self.classifier_class(self.model.output_size, config.num_labels)
-        self.answer_text = None
-        parts = config.answer_vectors, config.answer_prior and not config.blind
-        if any(parts):
-            self.answer_text = AnswerText(self.model.output_size, config.visual_feat_dim, config.num_labels, *parts)
+        reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
+        self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
         self.post_init()
 
     @can_return_tuple
@@ -253,7 +251,8 @@ class VQAForAnswering(VQAPreTrainedModel):
         output = self.model(input_ids, attention_mask, *visual, text_feats, output_attentions, return_dict=True)
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
-            logits = logits + self.answer_text(output.pooler_output, *visual)
+            mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
+            logits = logits + self.answer_text(output.pooler_output, input_ids, mask, *visual)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
 

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 class Rows:
@@ -24,6 +25,12 @@ class Rows:
     def counts(self) -> list[int]:
         return self.mask.sum(1).tolist()
 
+    @cached_property
+    def _slots(self) -> Tensor:
+        """For each item, its row counted from 1, or 0 for padding."""
+        real = self.mask.flatten().long()
+        return real.cumsum(0) * real
+
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
         return rows if self.index is None else rows.index_select(0, self.index)
@@ -31,6 +38,8 @@ class Rows:
     def pad(self, rows: Tensor) -> Tensor:
         """Lay (rows, width) out as (batch, items, width), with zeros for padding."""
         batch, items = self.mask.shape
+        if torch.jit.is_tracing():  # ONNX Runtime gathers several times faster than it scatters
+            return F.pad(rows, (0, 0, 1, 0)).index_select(0, self._slots).view(batch, items, rows.shape[-1])
         if self.index is not None:
             padded = rows.new_zeros(batch * items, rows.shape[-1])
             padded[self.index] = rows

@@ -31,7 +31,9 @@ def read_picture(source: Any, timeout: float | None = None) -> Image.Image:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
             with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
                 return _as_seen(picture)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"Cannot read the image {name}: too many pixels; the limit is {MAX_PIXELS:,}") from error
+    except (OSError, ValueError, SyntaxError) as error:
         cause = "it is not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"Cannot read the image {name}: {cause}") from error
 

@@ -123,9 +123,8 @@ class MCANProcessor(ProcessorMixin):
         for row, image, count in zip(features, images, counts, strict=True):
             row[:count] = image.features[:count]
         inputs = {"visual_feats": features, "visual_attention_mask": mask.astype(np.int64)}
-        if len(boxes := [image.boxes[: self.max_regions] for image in images if image.boxes is not None]) == len(
-            images
-        ):
+        boxes = [image.boxes[: self.max_regions] for image in images if image.boxes is not None]
+        if len(boxes) == len(images):
             inputs["visual_pos"] = np.zeros((*mask.shape, 4), np.float32)
             inputs["visual_pos"][mask] = np.concatenate(boxes)
         return inputs

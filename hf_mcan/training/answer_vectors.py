@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.encoding import agreed, cache_for, my_share
+from ..data.cache import cache_for, fill
 from ..processing.encoder import ImageEncoder
 from ..processing.regions import Regions
-from ..runtime import processes, progress
+from ..runtime import processes
 from .text_encoders import load_text_model
 
+NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions")  # fields of the config
 PROMPT = "a photo of {}"
 BATCH_SIZE = 32
 
@@ -27,25 +28,19 @@ def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
     """(answers, width) unit vectors, from the cache or computed into it."""
     store = cache_for(f"answers through {encoder.revision}")
     prompts = [PROMPT.format(answer.lower()) for answer in answers]
-    pending = my_share(agreed([prompt for prompt in dict.fromkeys(prompts) if prompt not in store]))
 
-    def encoded() -> Iterator[tuple[str, Regions, None]]:
+    def encode(pending: list[str]) -> Iterator[Regions]:
         name, hub = encoder.source()
         model, tokenizer = load_text_model(name, **hub)
         model.to(processes().device)
         # SigLIP reads its vector at the last of exactly this many positions.
         padding = {"padding": "max_length", "max_length": model.config.max_position_embeddings, "truncation": True}
         for start in range(0, len(pending), BATCH_SIZE):
-            batch = pending[start : start + BATCH_SIZE]
+            input_ids = tokenizer(pending[start : start + BATCH_SIZE], return_tensors="pt", **padding).input_ids
             with torch.no_grad():
-                vectors = model(
-                    tokenizer(batch, return_tensors="pt", **padding).input_ids.to(model.device)
-                ).pooler_output
-            yield from ((prompt, Regions(vector[None]), None) for prompt, vector in zip(batch, vectors, strict=True))
+                vectors = model(input_ids.to(model.device)).pooler_output
+            yield from (Regions(vector[None]) for vector in vectors)
 
-    if pending:
-        store.add(progress(encoded(), "Encoding", "answers", total=len(pending)))
-    processes().wait_for_everyone()
-    store.refresh()
+    fill(store, (prompt for prompt in dict.fromkeys(prompts) if prompt not in store), encode, "answers")
     vectors = torch.from_numpy(np.concatenate([store[prompt].features for prompt in prompts])).float()
     return torch.nn.functional.normalize(vectors, dim=-1)

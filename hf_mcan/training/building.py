@@ -15,18 +15,19 @@ from ..errors import InputError
 from ..families import FAMILIES
 from ..files import StrPath
 from ..models.layers import WeightNormLinear
+from ..models.mentions import token_table
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
-from .answer_vectors import answer_vectors, has_text_tower
+from .answer_vectors import NEED_TEXT_TOWER, answer_vectors, has_text_tower
 from .glove import read_glove
 from .recipes import NO_ENCODER, Recipe
 from .text_encoders import load_text_model
 
 FEATURE_FILES = "ready-made feature files"
-SAMPLED_IMAGES = 1000
+SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
 
 # A run may fit twice, so it gets a function that makes a fresh model for the questions that it will train on.
 Start = tuple[Callable[[Questions], VQAForAnswering], MCANProcessor]
@@ -58,12 +59,15 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
         limit = min(limit, tokenizer.model_max_length, getattr(text_model.config, "max_position_embeddings", limit))
     settings |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
 
+    source = None if encoder else regions.encoder or FEATURE_FILES
+    processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source)
+
     model_class = FAMILIES[recipe.model].model_class
     config = model_class.config_class(**recipe.config | settings)
     vectors = None
-    if config.answer_prior or config.answer_vectors:
+    if asked := [name for name in NEED_TEXT_TOWER if getattr(config, name)]:
         if encoder is None or not has_text_tower(encoder):
-            raise InputError("answer_prior and answer_vectors need a SigLIP encoder that has its text tower.")
+            raise InputError(f"A SigLIP encoder that has its text tower is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
 
     def make(training: Questions) -> VQAForAnswering:
@@ -83,10 +87,19 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
             model.answer_text.set_vectors(
                 vectors, torch.from_numpy(np.stack([one.features[-1] for one in _sample(training)]))
             )
+            if mentions := model.answer_text.mentions:
+                texts = training.columns["question"][:: -(-len(training) // SAMPLED_QUESTIONS)]
+                sample = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
+                mentions.set_answers(_answer_tokens(tokenizer, answers.names), **sample)
         return model
 
-    source = None if encoder else regions.encoder or FEATURE_FILES
-    return make, MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source)
+    return make, processor
+
+
+def _answer_tokens(tokenizer: Any, answers: list[str]) -> list[list[int]]:
+    """As each would be split inside a question. One with an unknown word has none."""
+    rows = tokenizer([f" {answer.lower()}" for answer in answers], add_special_tokens=False, verbose=False).input_ids
+    return [[] if tokenizer.unk_token_id in ids else ids for ids in rows]
 
 
 def _sample(questions: Questions) -> list[Regions]:
@@ -115,7 +128,7 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
     config.label2id = {name: index for index, name in config.id2label.items()}
     added = answers.names[old.config.num_labels :]
 
-    weights = {name: value.float() for name, value in old.state_dict().items()}
+    weights = old.float().state_dict()
     if config.text_encoder_config is None:
         unknown = weights["model.words.weight"][processor.tokenizer.unk_token_id]
         processor.tokenizer = extend_tokenizer(processor.tokenizer, questions.columns["question"])
@@ -131,6 +144,11 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
     if old.answer_text is not None and processor.encoder is not None and added:
         vectors = old.answer_text.centred(answer_vectors(processor.encoder, added))
         weights["answer_text.vectors"] = torch.cat([weights["answer_text.vectors"], vectors])
+        if mentions := old.answer_text.mentions:
+            tokens = token_table(_answer_tokens(processor.tokenizer, added))
+            weights["answer_text.mentions.tokens"] = torch.cat([mentions.tokens, tokens])
+            # A new answer has no say in the verdict, which would move the old answers' logits.
+            _extend(weights, "answer_text.mentions.rarity", torch.zeros(()), len(answers.names))
     return partial(_loaded, type(old), config, weights), processor
 
 

@@ -156,7 +156,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
     # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
     noise = round(min(1.0, 3 * images / len(questions)), 2)
-    shared |= {"feature_noise": noise, "answer_vectors": True, "answer_prior": True}
+    shared |= {"feature_noise": noise, "answer_vectors": True, "answer_prior": True, "answer_mentions": True}
     return Recipe(
         SMALL_DATA,
         model,

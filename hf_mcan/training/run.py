@@ -26,7 +26,7 @@ from .building import grown_model, new_model
 from .holdout import hold_out
 from .recipes import NO_ENCODER, Recipe, choose_recipe
 from .run_folder import RECORD, RunFolder
-from .settings import fine_tuning_recipe, fitting_recipe
+from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
 from .stages import fit_stages
 
 
@@ -94,6 +94,7 @@ def train(
     recipe_for()  # refuse a bad setting before any image is encoded
     questions = reader.join(examples, image_encoder)
     chosen = recipe_for(questions.columns["question"], len(set(questions.columns["image_id"])))
+    chosen = resumed_recipe(chosen, changes, folder.earlier_plan())
     if eval_examples is None:
         training, validation = hold_out(questions, chosen.holdout, group_by)
     else:

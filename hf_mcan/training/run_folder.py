@@ -24,26 +24,31 @@ class RunFolder:
     """Work in progress is under `checkpoints/`. The model appears beside it, whole, and then the checkpoints go."""
 
     def __init__(self, output: StrPath, resume: bool, overwrite: bool) -> None:
-        self.path, self.resume = Path(output), resume
+        self.path = Path(output)
         self.checkpoints = self.path / "checkpoints"
         self._plan_file = self.checkpoints / "plan.json"
         self.is_finished = resume and not self._plan_file.exists() and (self.path / RECORD).exists()
         self.is_finished &= (self.path / "config.json").exists()
-        if holds_files(self.path) and not (overwrite or self.is_finished or (resume and self._plan_file.exists())):
+        self._goes_on = self.is_finished or (resume and self._plan_file.exists())
+        if holds_files(self.path) and not (overwrite or self._goes_on):
             raise InputError(
                 f"{output} is not empty. Choose another folder, go on with an unfinished run with --resume, or "
                 "replace the model with --overwrite."
             )
 
+    def earlier_plan(self) -> dict[str, Any]:
+        """The plan of the run that this one goes on with, or nothing."""
+        if not self._goes_on:
+            return {}
+        with reading(f"the plan of the run in {self.path}"):
+            return self.record()["plan"] if self.is_finished else read_json(self._plan_file)
+
     def start(self, plan: dict[str, Any]) -> None:
         """Record what this run is or, on resuming, refuse to go on as another."""
         plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
-        goes_on = self.is_finished or (self.resume and self._plan_file.exists())
         processes().wait_for_everyone()
-        if goes_on:
-            with reading(f"the plan of the run in {self.path}"):
-                before = self.record()["plan"] if self.is_finished else read_json(self._plan_file)
-            check_same_plan(before, plan, self.path)
+        if self._goes_on:
+            check_same_plan(self.earlier_plan(), plan, self.path)
         elif is_main_process():
             self.discard_checkpoints()
             write_json(self._plan_file, plan)

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from ..errors import InputError, check_choice
 from ..families import FAMILIES
+from .answer_vectors import NEED_TEXT_TOWER
 from .recipes import NO_ENCODER, SMALL_DATA, Recipe, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
@@ -66,9 +67,17 @@ def fitting_recipe(recipe: Recipe, changes: dict[str, Any], has_text_tower: bool
     if not has_text_encoder and (not has_glove or recipe.name == SMALL_DATA):
         config.pop("freeze_words", None)
     if not has_text_tower:
-        config.pop("answer_prior", None)
-        config.pop("answer_vectors", None)
+        config = {name: value for name, value in config.items() if name not in NEED_TEXT_TOWER}
     return with_settings(replace(recipe, config=config), changes)
+
+
+def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]) -> Recipe:
+    """A run goes on as its plan says, even if a later release would choose other defaults for it."""
+    if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
+        return recipe
+    # The plan has only the last part of a local text encoder's path.
+    kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder"}
+    return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
 
 def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], config: Any) -> Recipe:

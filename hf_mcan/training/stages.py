@@ -65,8 +65,9 @@ def _score(answerer: Answerer, recipe: Recipe, validation: Questions | None) -> 
     if validation is not None:
         if recipe.calibrate and recipe.epochs and len(validation) >= calibration.MIN_QUESTIONS:
             sample = validation.select(range(0, len(validation), -(-len(validation) // calibration.MAX_QUESTIONS)))
-            correct = torch.from_numpy(Outcome.of(answerer, sample).scores).float()
-            scale, shift = calibration.fit_calibration(answerer.logits(sample), correct, sigmoid=config.loss == "bce")
+            logits = answerer.logits(sample)
+            correct = torch.from_numpy(Outcome.scored(answerer.model.top_answers(logits, 1), sample).scores).float()
+            scale, shift = calibration.fit_calibration(logits, correct, sigmoid=config.loss == "bce")
             config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift
         scores = summarize(answerer, validation, Outcome.of(answerer, validation))
     return {"scores": scores, "calibration": [config.logit_scale, config.logit_shift]}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer, SiglipTextModel
 
+from ..data.cache import cache_for, fill
 from ..data.collator import token_key
-from ..data.encoding import agreed, cache_for, my_share
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.pretrained import load_whole, loading
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
-from ..runtime import processes, progress
+from ..runtime import processes
 
 BATCH_SIZE = 128
 
@@ -47,19 +47,15 @@ def frozen_text_states(
 
     padding = processor.tokenizer.pad_token_id
     ids = {token_key(one or [padding]): one or [padding] for one in processor.token_ids(list(dict.fromkeys(questions)))}
-    pending = my_share(agreed(sorted((key for key in ids if key not in store), key=lambda key: len(ids[key]))))
 
-    def encoded() -> Iterator[tuple[str, Regions, None]]:
+    def encode(pending: list[str]) -> Iterator[Regions]:
         for start in range(0, len(pending), BATCH_SIZE):
-            keys = pending[start : start + BATCH_SIZE]
-            rows = [torch.tensor(ids[key], device=device) for key in keys]
+            rows = [torch.tensor(ids[key], device=device) for key in pending[start : start + BATCH_SIZE]]
             input_ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding)
             mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
             with torch.no_grad():
                 states = encoder.to(device)(input_ids, mask)
-            yield from ((key, Regions(one[: len(ids[key])]), None) for key, one in zip(keys, states, strict=True))
+            yield from (Regions(one[: len(row)]) for row, one in zip(rows, states, strict=True))
 
-    store.add(progress(encoded(), "Encoding", "questions", total=len(pending)))
-    processes().wait_for_everyone()
-    store.refresh()
+    fill(store, sorted((key for key in ids if key not in store), key=lambda key: len(ids[key])), encode, "questions")
     return store

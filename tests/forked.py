@@ -1,0 +1,51 @@
+"""Calls the library in another process, which can be killed or given too little disk or memory."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from typing import NamedTuple
+
+import hf_mcan
+from hf_mcan.data import store
+
+# Forked from a server that has done the slow imports, so that a kill lands in our code and not in an import.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
+    ["hf_mcan", "hf_mcan.training.trainer", "datasets", "matplotlib.figure", "torch._dynamo"]
+)
+
+
+class Ending(NamedTuple):
+    status: int
+    seconds: float
+    message: str
+
+
+def call(name, options, parent, largest_file, memory):
+    store.SHARD_BYTES = 1000
+    if largest_file:  # writes past this size fail, as they do on a full disk
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    if memory:
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    parent.send("started")
+    try:
+        getattr(hf_mcan, name)(**options)
+    except (OSError, ValueError) as error:
+        parent.send(str(error)[:2000])
+        os._exit(28 if isinstance(error, OSError) else 2)
+    parent.send("")
+
+
+def run(name, options, kill_after=300, largest_file=None, memory=None):
+    child, parent = processes.Pipe(duplex=False)
+    process = processes.Process(target=call, args=(name, options, parent, largest_file, memory))
+    process.start()
+    assert child.poll(300) and child.recv() == "started"
+    began = time.monotonic()
+    process.join(kill_after)
+    process.kill()
+    process.join()
+    return Ending(process.exitcode, time.monotonic() - began, child.recv() if child.poll() else "")
