@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-import os
+import sys
 import tempfile
 import threading
 import time
@@ -54,7 +54,7 @@ def until_first_step(folder, launched, results):
 
     def report(*_):
         results.send((time.time() - launched, max(peak[0], private_megabytes())))
-        os._exit(0)
+        sys.exit()
 
     threading.Thread(target=watch, daemon=True).start()
     register_optimizer_step_post_hook(report)
@@ -69,9 +69,10 @@ def start_up(share):
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder), int(IMAGES * share), int(QUESTIONS * share), width=16)
         receiver, sender = processes.Pipe(duplex=False)
-        processes.Process(target=until_first_step, args=(Path(folder), time.time(), sender)).start()
+        (process := processes.Process(target=until_first_step, args=(Path(folder), time.time(), sender))).start()
         sender.close()
         seconds, megabytes = receiver.recv()
+        process.join()
     return [f"{int(QUESTIONS * share):,}", f"{int(IMAGES * share):,}", f"{seconds:.0f}", f"{megabytes:,.0f}"]
 
 

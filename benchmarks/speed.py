@@ -126,7 +126,7 @@ def model_rows(rounds):
 
 def row(name, seconds, ours, work=None, against="padded MCAN"):
     times = [f"{1000 * statistics.median(seconds[one]):,.0f}" for one in (ours, "baseline")]
-    rate = f"{work / seconds[ours][0]:,.0f}" if work else ""
+    rate = f"{work / statistics.median(seconds[ours]):,.0f}" if work else ""
     return [name, against, *times, f"{ratio(seconds, 'baseline', ours):.1f}x", rate]
 
 

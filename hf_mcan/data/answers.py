@@ -100,4 +100,7 @@ def _merged(answer: str, voted: bool) -> str:
 
 
 def consensus(answers: Sequence[str]) -> str:
+    """The commonest answer, and of equals the first."""
+    if 2 * answers.count(answers[0]) >= len(answers):  # as it usually is, which saves counting the rest
+        return answers[0]
     return max(dict.fromkeys(answers), key=answers.count)

@@ -90,13 +90,17 @@ def as_answers(value: Any, may_be_list: bool) -> list[str]:
     """The references in a cell: one, a list of texts or of records, or such a list written out in a text cell."""
     if may_be_list and isinstance(value, str) and value.lstrip().startswith("["):
         value = _parse_list(value.strip())
-    if isinstance(value, dict):
+    elif isinstance(value, dict):
         value = value.get("answer", value.get("text", value))
     if not isinstance(value, list):
         return [] if (text := as_text(value)) is None else [text]
-    texts = [as_text(one.get("answer", one) if isinstance(one, dict) else one) for one in value]
+    texts = [one.strip() if isinstance(one, str) else _answer_in(one) for one in value]
     # An annotator's empty answer still counts as one of ten.
-    return [text or "" for text in texts] if len(texts) == 10 and any(texts) else [text for text in texts if text]
+    return texts if len(texts) == 10 and any(texts) else [text for text in texts if text]
+
+
+def _answer_in(item: Any) -> str:
+    return as_text(item.get("answer", item) if isinstance(item, dict) else item) or ""
 
 
 def _parse_list(text: str) -> list:

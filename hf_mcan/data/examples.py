@@ -1,6 +1,8 @@
 """Any source of questions to one `datasets.Dataset` of examples."""
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,15 +61,30 @@ def load_examples(
     sources = list(data) if isinstance(data, list | tuple) else [data]
     if not sources:
         raise InputError("No data was given.")
-    labels = read_annotations(as_paths(annotations))
-    parts = [_load_one(source, as_paths(images), labels, Columns(columns), split) for source in sources]
+    with _collector_paused():
+        labels = read_annotations(as_paths(annotations))
+        parts = [_load_one(source, as_paths(images), labels, Columns(columns), split) for source in sources]
+        del labels
     if any(isinstance(part.features.get("image"), Image) for part in parts):
         parts = [part.cast_column("image", Image()) if "image" in part.column_names else part for part in parts]
     return parts[0] if len(parts) == 1 else concatenate_datasets(parts)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and the garbage collector would search all of them again and again as they pile up."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _load_one(source: Any, folders: list[Path], annotations: dict, columns: Columns, split: str | None) -> "Dataset":
-    from datasets import Dataset, Features, List, Value, concatenate_datasets
+    import pyarrow as pa
+    from datasets import Dataset, concatenate_datasets
 
     is_path = isinstance(source, str) or hasattr(source, "__fspath__")
     name, path = (source, Path(source)) if is_path else ("The data set", Path())
@@ -81,8 +98,8 @@ def _load_one(source: Any, folders: list[Path], annotations: dict, columns: Colu
         else:
             del table["image"]
         table = {role: cells for role, cells in table.items() if role in ("answer", "answers") or any(cells)}
-        features = Features({role: List(Value("string")) if role == "answers" else Value("string") for role in table})
-        examples = Dataset.from_dict(table, features=features)
+        schema = pa.schema({role: pa.list_(pa.string()) if role == "answers" else pa.string() for role in table})
+        examples = Dataset(pa.table(table, schema))  # `from_dict` would visit every answer in Python
     if embedded is not None:
         examples = concatenate_datasets([examples, embedded], axis=1)
     is_one_table = path.is_file() or (path / "state.json").exists() if is_path else not isinstance(source, Mapping)
@@ -165,28 +182,28 @@ def _tabulate(records: Iterable[Numbered], columns: Columns, annotations: dict, 
             roles_by_names[names] = columns.assign(list(names), f"{name}, row {row}," if roles_by_names else name)
         try:
             example = _example({role: record[column] for role, column in roles_by_names[names].items()}, annotations)
-            if not (example["image"] or example["image_id"]):
-                raise ValueError("the image is empty")
         except ValueError as error:
             raise InputError(f"{name}, row {row}: {error}.") from error
         for role, cells in table.items():
-            cells.append(example[role])
+            cells.append(example.get(role))
     if not table["question"]:
         raise InputError(f"{name} has no questions.")
     return table
 
 
 def _example(cells: dict[str, Any], annotations: dict) -> dict[str, Any]:
-    if annotations:
-        question_id, image_id = as_text(cells.get("question_id")), as_text(cells.get("image_id"))
-        if found := annotations.get((question_id, image_id)) or annotations.get((question_id, None)):
-            cells |= {role: found[role] for role in ("answers", "answer_type", "question_type") if role in found}
-            cells["answer"] = found.get("multiple_choice_answer", found.get("answer"))
-    single = as_answers(cells.pop("answer", None), may_be_list=False)
-    answers = as_answers(cells.pop("answers", None), may_be_list=True) or single
-    example: dict[str, Any] = dict.fromkeys(TEXT_COLUMNS) | {role: as_text(cell) for role, cell in cells.items()}
+    answer, answers = cells.pop("answer", None), cells.pop("answers", None)
+    example: dict[str, Any] = {role: as_text(cell) for role, cell in cells.items()}
+    question_id = example.get("question_id")
+    if found := annotations.get((question_id, example.get("image_id"))) or annotations.get((question_id, None)):
+        answer, answers = found.get("multiple_choice_answer", found.get("answer")), found.get("answers", answers)
+        example |= {role: as_text(found[role]) for role in ("answer_type", "question_type") if role in found}
+    single = as_answers(answer, may_be_list=False)
+    answers = as_answers(answers, may_be_list=True) or single
     if example["question"] is None:
         raise ValueError("the question is empty")
+    if not (example.get("image") or example.get("image_id")):
+        raise ValueError("the image is empty")
     if len(example["question"]) > MAX_QUESTION_CHARACTERS:
         raise ValueError(f"the question is over the limit of {MAX_QUESTION_CHARACTERS:,} characters")
     example["answers"] = answers

@@ -69,7 +69,8 @@ def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Quest
         )
     limit = processor.max_question_length
     # Tokenising everything would slow a large run's start, and few short English questions can be over the limit.
-    long = [text for text in questions.columns["question"] if len(text) > 2 * limit or not text.isascii()]
+    texts = questions.columns["question"]
+    long = [text for text in texts if len(text) > 3 * limit or text.count(" ") >= limit or not text.isascii()]
     ids = processor.tokenizer(long, return_attention_mask=False, verbose=False).input_ids if long else []
     if cut := [text for text, tokens in zip(long, ids, strict=True) if len(tokens) > limit]:
         logger.warning(f"{len(cut):,} questions are over {limit} tokens and are cut short, such as {cut[0][:200]!r}.")
