@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -20,8 +21,16 @@ def reading(source: object) -> Iterator[None]:
         raise
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}, line {error.lineno}: {json_problem(error)}.") from error
     except Exception as error:  # each library has errors of its own for a damaged file
         raise InputError(f"Cannot read {source}: {error or type(error).__name__}") from error
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "it is empty"
+    return f"not valid JSON near {error.doc[max(error.pos - 30, 0) : error.pos + 30]!r} ({error.msg})"
 
 
 def listing(items: Collection[object], most: int = 10) -> str:

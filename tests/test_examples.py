@@ -116,6 +116,20 @@ def test_ambiguous_tables_name_the_cause(content, message, tmp_path):
         load_examples(file)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[\n{"image": "C:\\scans\\a.png"}]', r"line 2: not valid JSON near .*scans.*escape"),
+        ("a.json", "", "it is empty"),
+        ("a.jsonl", '{"image": "a", "question": "b"}\n// a note', "row 2: not valid JSON near '// a note'"),
+    ],
+)
+def test_broken_json_is_shown_where_it_breaks(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        load_examples(tmp_path / name)
+
+
 def test_any_column_can_be_named(tmp_path):
     file = write_table(tmp_path / "a.csv", [{"scan": "x", "frage": "Was?", "question": "What?", "gold": "y"}])
     [row] = load_examples(file, columns={"image_id": "scan", "question": "frage", "answer": "gold"})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, listing, reading
+from ..errors import InputError, json_problem, listing, reading
 from ..files import read_json
 from .answers import normalize_answer
 from .tables import Numbered
@@ -32,7 +32,9 @@ def read_json_lines(file: Path) -> Iterator[Numbered]:
                 try:
                     yield number, decoder.decode(line)
                 except json.JSONDecodeError as error:
-                    raise InputError(f"{file}, row {number}: not a line of JSON ({error.msg}).") from error
+                    raise InputError(
+                        f"{file}, row {number}: {json_problem(error)}. Each line holds one record."
+                    ) from error
 
 
 def read_json_records(file: Path) -> Iterator[Numbered]:
