@@ -1,13 +1,15 @@
 """`publish` and `push_to_hub`: a model, its processor and a generated card to the Hub."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub.utils import validate_repo_id
 from safetensors.torch import load_file
 
 from .card import model_card
@@ -43,22 +45,31 @@ def upload(
     if processor is None and Path(network.name_or_path, "processor_config.json").exists():
         processor = MCANProcessor.from_pretrained(network.name_or_path)
     hub = HfApi(token=token)
-    try:
+    with _asking_the_hub(repo_id):
         repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        # Saved afresh, so that nothing else that lies in the model's folder can go up.
-        with tempfile.TemporaryDirectory() as folder:
-            network.save_pretrained(folder, max_shard_size=max_shard_size)
-            if processor is not None:
-                processor.save_pretrained(folder)
-            card = model_card(network.config, processor, _record_of(network), repo_id, tags)
-            Path(folder, "README.md").write_text(card, encoding="utf-8")
+    # Saved afresh, so that nothing else that lies in the model's folder can go up.
+    with tempfile.TemporaryDirectory() as folder:
+        network.save_pretrained(folder, max_shard_size=max_shard_size)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        card = model_card(network.config, processor, _record_of(network), repo_id, tags)
+        Path(folder, "README.md").write_text(card, encoding="utf-8")
+        with _asking_the_hub(repo_id):
             return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit_options)
+
+
+@contextmanager
+def _asking_the_hub(repo_id: str) -> Iterator[None]:
+    try:
+        yield
     except HfHubHTTPError as error:
         raise InputError(
             f"The Hub refused {repo_id} ({error.response.status_code} {error.server_message or ''}). Check that the "
             "token is valid and may write there."
         ) from error
-    except httpx.TransportError as error:
+    except (TypeError, ValueError):
+        raise
+    except Exception as error:  # the HTTP library, and so its errors, differ between versions of `huggingface_hub`
         raise InputError(f"Cannot reach the Hub: {error}") from error
 
 

@@ -1,6 +1,6 @@
 """What releases promise: saved data keeps opening, and public names keep working.
 
-Files under fixtures/ are never rewritten. A new format version adds a folder; a new public name adds a line.
+What is under fixtures/ is only added to. A new format version adds a folder; a new public name adds a line.
 """
 
 import inspect

@@ -113,8 +113,8 @@ def test_scores_of_112_and_96_give_weights_of_88_and_12_percent():
     query, keys = torch.ones(1, 64), torch.tensor([[112 / 64], [96 / 64]]).expand(2, 64)
     values = torch.eye(2, 64)
     layouts = Rows(torch.ones(1, 1, dtype=torch.bool)), Rows(torch.ones(1, 2, dtype=torch.bool))
-    _, weights = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, rate=0.0, keep_weights=True)
-    fused, _ = attend(query, torch.cat([keys, values], 1), *layouts, heads=1, rate=0.0, keep_weights=False)
+    _, weights = attend((query, keys, values), *layouts, heads=1, rate=0.0, keep_weights=True)
+    fused, _ = attend((query, keys, values), *layouts, heads=1, rate=0.0, keep_weights=False)
     assert weights.flatten().tolist() == pytest.approx([0.88, 0.12], abs=0.001)
     assert fused[0, :2].tolist() == pytest.approx([0.88, 0.12], abs=0.001)
 
