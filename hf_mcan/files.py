@@ -99,4 +99,4 @@ def write_json(target: StrPath, value: Any, indent: int | None = 2) -> None:
 
 
 def read_json(file: StrPath, **options: Any) -> Any:
-    return json.loads(Path(file).read_text(encoding="utf-8-sig"), **options)
+    return json.loads(Path(file).read_bytes().decode("utf-8-sig"), **options)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -47,7 +48,10 @@ class Questions:
         return {name: cells[row] for name, cells in self.columns.items()}
 
     def select(self, rows: Sequence[int]) -> Self:
-        return replace(self, columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()})
+        part = replace(self, columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()})
+        if "fingerprints" in vars(self):  # they take seconds on large data
+            part.fingerprints = self.fingerprints[list(rows)]
+        return part
 
     def with_images(self, keys: list[str]) -> Self:
         return replace(self, columns=self.columns | {"image_id": keys})
@@ -60,8 +64,8 @@ class Questions:
         """A 64-bit hash of each question with its image. A store knows which image file a key came from."""
         digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
         pairs = zip(self.columns["image_id"], self.columns["question"], strict=True)
-        hashes = (digest_of(f"{digests.get(key) or key}\n{question}".encode()) for key, question in pairs)
-        return np.fromiter((int(digest[:16], 16) for digest in hashes), np.uint64, len(self))
+        hashes = [sha256(f"{digests.get(key) or key}\n{question}".encode()).digest()[:8] for key, question in pairs]
+        return np.frombuffer(b"".join(hashes), ">u8").astype(np.uint64)
 
 
 class QuestionReader:

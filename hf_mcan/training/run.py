@@ -95,12 +95,13 @@ def train(
     questions = reader.join(examples, image_encoder)
     chosen = recipe_for(questions.columns["question"], len(set(questions.columns["image_id"])))
     chosen = resumed_recipe(chosen, changes, folder.earlier_plan())
+    seen_before = load_seen(from_model)
+    seen_after = np.concatenate([seen_before, questions.fingerprints])
     if eval_examples is None:
         training, validation = hold_out(questions, chosen.holdout, group_by)
     else:
         training, validation = questions, reader.join(eval_examples, image_encoder)
     del examples, eval_examples
-    seen_before = load_seen(from_model)
     seen = np.concatenate([seen_before, training.fingerprints])
     if validation is not None and count_seen(validation, seen) > len(validation) / 2:
         chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
@@ -116,7 +117,7 @@ def train(
     record = {"plan": folder.plan, "data": _source_names(data), "fine_tuned": old is not None} | record
     record["example_question"] = questions.columns["question"][0]
     if is_main_process():
-        _save(answerer, record, np.concatenate([seen_before, questions.fingerprints]), folder.path)
+        _save(answerer, record, seen_after, folder.path)
         folder.discard_checkpoints()
     processes().wait_for_everyone()
     return record
