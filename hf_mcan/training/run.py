@@ -105,7 +105,8 @@ def train(
     seen = np.concatenate([seen_before, training.fingerprints])
     if validation is not None and count_seen(validation, seen) > len(validation) / 2:
         chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-    folder.start(_plan(chosen, questions, validation) | {"glove": glove and Path(glove).name, "seed": seed})
+    origins = {"glove": glove and Path(glove).name, "from_model": from_model and _public(from_model), "seed": seed}
+    folder.start(_plan(chosen, questions, validation) | origins)
     if folder.is_finished:
         return folder.record()
 
