@@ -4,6 +4,7 @@ import argparse
 import statistics
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hf_mcan
 from hf_mcan.exporting import export_network
+from hf_mcan.models import products
 
 BATCH = 64
 VQA_V2_TRAIN = 444_000
@@ -86,10 +88,19 @@ def int8_inference(model, batches):
     return lambda turn: session.run(None, {name: value.numpy() for name, value in batches[turn].items()})
 
 
+def on_default_products(run):
+    return mock.patch.object(products, "MKL_IS_SLOW", False)(run)
+
+
+def product(left, right):
+    with products.quick_products(left.device):
+        return F.linear(left, right)
+
+
 def gigaflops(run, turn):
     """Of the matrix products that PyTorch's counter knows, which leaves out the LSTM and fused attention on a CPU."""
     with FlopCounterMode(display=False) as counter:
-        run(turn)
+        on_default_products(run)(turn)
     return counter.get_total_flops() / 1e9
 
 
@@ -101,12 +112,15 @@ def model_rows(rounds):
     left, right = torch.rand(2048, 2048, device=DEVICE), torch.rand(2048, 2048, device=DEVICE)
 
     contenders = {"baseline": inference(baseline.eval(), padded), "ours": inference(ours.eval(), tight)}
-    contenders["product"] = inference(lambda: left @ right, [{}] * (rounds + 1))
+    contenders["product"] = inference(lambda: product(left, right), [{}] * (rounds + 1))
     if DEVICE == "cpu":
         contenders["int8"] = int8_inference(ours, tight)
+        contenders["default"] = on_default_products(contenders["ours"])
     answering = alternate(contenders, rounds)
-    rows = [row("Inference", answering, "ours", gigaflops(contenders["ours"], 1))]
+    work = gigaflops(contenders["ours"], 1)
+    rows = [row("Inference", answering, "ours", work)]
     if DEVICE == "cpu":
+        rows.append(row("Inference, on the baseline's matrix library", answering, "default", work))
         rows.append(row("Inference, int8 in ONNX Runtime", answering, "int8"))
 
     targets = (torch.rand(BATCH, config.num_labels, device=DEVICE) < 1e-3).float()

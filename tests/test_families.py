@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
 
 import hf_mcan
+from hf_mcan.models import products
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
@@ -155,3 +156,22 @@ def test_compiling_stops_once_shapes_are_dynamic(name):
         if step == 1:
             settled = len(graphs)
     assert 0 < settled == len(graphs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_changes_no_logit_and_hides_no_gradient(model, monkeypatch):
+    batch = random_batch()
+    expected = model(**batch).logits
+    monkeypatch.setattr(products, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(products, "LARGE", 1)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        assert_close(model(**batch).logits, expected, **CLOSE)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = (
+        torch.autograd.grad(one.sum(), weights, allow_unused=True) for one in (expected, model(**batch).logits)
+    )
+    assert_close(*gradients)
+    with torch.no_grad():
+        assert_close(model.double()(**batch).logits.float(), expected, **CLOSE)

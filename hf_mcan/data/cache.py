@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from ..files import StrPath
+from ..models.products import quick_products
 from ..processing.regions import Regions
 from ..runtime import agreed, my_share, processes, progress
 from .store import FeatureStore
@@ -38,6 +39,7 @@ def fill(
     """Add `keys` to the store. Each process encodes its share, in order, and ends up seeing them all."""
     if share := my_share(agreed(list(keys))):
         encoded = progress(encode(share), "Encoding", unit, total=len(share))
-        store.add((key, regions, digest(key)) for key, regions in zip(share, encoded, strict=True))
+        with quick_products(processes().device):
+            store.add((key, regions, digest(key)) for key, regions in zip(share, encoded, strict=True))
     processes().wait_for_everyone()
     store.refresh()

@@ -3,6 +3,7 @@
 import inspect
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from .answer_text import AnswerText
 from .configuration_vqa import VQAConfig
 from .layers import Standardizer
 from .outputs import VQAModelOutput, VQAOutput
+from .products import quick_products
 from .rows import Rows
 from .words import TextEncoder
 
@@ -156,7 +158,8 @@ class VQAModel(VQAPreTrainedModel):
             boxes, image_index = None if boxes is None else boxes[image_index], None
 
         output_attentions = self.config.output_attentions if output_attentions is None else output_attentions
-        output = self.fuse(Inputs(word_vectors, words, features, regions, boxes, image_index), output_attentions)
+        with nullcontext() if self.training else quick_products(features.device):
+            output = self.fuse(Inputs(word_vectors, words, features, regions, boxes, image_index), output_attentions)
         return output if output_attentions else VQAModelOutput(pooler_output=output.pooler_output)
 
     def _check_shapes(self, input_ids: Tensor, visual_feats: Tensor, image_index: Tensor | None) -> None:

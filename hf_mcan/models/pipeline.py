@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
+from .products import quick_products
+
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
 DEFAULT_BATCH_SIZE = 32
@@ -65,7 +67,8 @@ class VQAPipeline(Pipeline):
         if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
             raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
-        regions = self.processor.to_regions(images, timeout)
+        with quick_products(self.device):
+            regions = self.processor.to_regions(images, timeout)
         return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
 
     def _forward(self, inputs: Mapping) -> dict:
