@@ -5,7 +5,7 @@ import shlex
 import sys
 
 import pytest
-from helpers import run_python
+from helpers import feature_task, run_python
 
 from hf_mcan_cli.app import main
 
@@ -85,6 +85,15 @@ def test_convert(cli, real_data):
 def test_a_mistake_gets_one_message(cli, shapes, trained, line, message):
     status, output, error = cli(line.format(shapes=shapes, model=trained))
     assert status in (1, 2) and output == "" and message in " ".join(error.replace("│", " ").split())
+
+
+def test_a_failed_run_ends_with_its_error_and_not_with_a_progress_bar(tmp_path):
+    task = feature_task(tmp_path)
+    at_once = "import hf_mcan.runtime as r; bar = r.tqdm; r.tqdm = lambda *a, **k: bar(*a, **k | {'delay': 0}); "
+    flags = f"--features {task['features']} --text-encoder none --learning-rate 1e30 --output {tmp_path / 'model'}"
+    program = at_once + "from hf_mcan_cli.app import main; main()"
+    done = run_python("-c", program, "train", task["data"], *flags.split(), check=False)
+    assert "Training on" in done.stderr and done.stderr.splitlines()[-1].startswith("Error: The loss is not finite")
 
 
 def test_no_network_and_no_cached_encoder(shapes, tmp_path):

@@ -39,7 +39,7 @@ def fill(
     """Add `keys` to the store. Each process encodes its share, in order, and ends up seeing them all."""
     if share := my_share(agreed(list(keys))):
         encoded = progress(encode(share), "Encoding", unit, total=len(share))
-        with quick_products(processes().device):
+        with encoded, quick_products(processes().device):
             store.add((key, regions, digest(key)) for key, regions in zip(share, encoded, strict=True))
     processes().wait_for_everyone()
     store.refresh()

@@ -1,4 +1,4 @@
-"""Large fp32 linear layers through oneDNN, where PyTorch's default, MKL, runs at two thirds of its rate."""
+"""Large fp32 linear layers through oneDNN, on the processors where it beats PyTorch's default, MKL."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

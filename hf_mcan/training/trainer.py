@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,7 @@ class ProgressBar(TrainerCallback):
 
     def __init__(self, description: str) -> None:
         self.description = description
+        self.bar: Any = None
         self.shown: dict[str, str] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -99,8 +101,10 @@ class ProgressBar(TrainerCallback):
         self.shown |= {name: f"{logs[name]:.3g}" for name in ("loss", "eval_accuracy") if name in logs}
         self.bar.set_postfix(self.shown, refresh=False)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.close()
+    def close(self) -> None:
+        """Not left to `on_train_end`, which a failure skips: the bar would then be drawn after the error."""
+        if self.bar is not None:
+            self.bar.close()
 
 
 def fit(
@@ -150,6 +154,7 @@ def fit(
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # several GPUs take a launcher; `DataParallel` would multiply the batch
     optimizer = make_optimizer(model, recipe)
+    bar = ProgressBar(f"Training on {len(questions):,} questions")
     trainer = VQATrainer(
         model,
         arguments,
@@ -157,11 +162,11 @@ def fit(
         train_dataset=questions,
         eval_dataset=validation,
         optimizers=(optimizer, make_schedule(optimizer, recipe, steps_per_epoch)),
-        callbacks=[WholeCheckpoints(), ProgressBar(f"Training on {len(questions):,} questions")],
+        callbacks=[WholeCheckpoints(), bar],
         accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
     )
     trainer.remove_callback(PrinterCallback)
-    with writing(folder):
+    with closing(bar), writing(folder):
         trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # score in fp32, as the saved model will
     return trainer.state.log_history
