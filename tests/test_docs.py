@@ -31,6 +31,11 @@ def commands(block):
     return [words[1:] for words in lines if words[:1] == ["hf-mcan"]]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.fixture
 def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, monkeypatch):
     shutil.copytree(shapes, tmp_path, dirs_exist_ok=True)
@@ -66,5 +71,7 @@ def test_flags_and_links_exist(page):
         assert {word for word in words if word.startswith("--")} <= {
             flag for one in known[name].params for flag in one.opts
         }
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
