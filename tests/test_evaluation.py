@@ -39,7 +39,16 @@ def test_the_figures_of_a_known_outcome(trained, table):
 def test_shuffling_the_pictures_shows_that_the_model_looks(trained, shapes):
     scores = hf_mcan.evaluate(trained, shapes / "test.csv")
     assert scores["accuracy"] == 100 and scores["shuffled_accuracy"] < 70 and scores["seen_in_training"] == 0
-    assert [round(one["coverage"]) for one in scores["accuracy_at_coverage"]] == [12, 25, 50, 75, 92, 100]
+
+
+def test_each_threshold_is_the_highest_that_answers_its_share(trained, shapes):
+    confidence = np.array([row["score"] for row in hf_mcan.predict(trained, shapes / "test.csv", scores=True)])
+    answered = {one: 100 * np.mean(confidence >= one) for one in confidence}  # tied answers go in together
+    thresholds = {max(one for one in answered if answered[one] >= share) for share in (10, 25, 50, 75, 90, 100)}
+    rows = hf_mcan.evaluate(trained, shapes / "test.csv")["accuracy_at_coverage"]
+    assert {row["threshold"]: row["coverage"] for row in rows} == pytest.approx(
+        {one: answered[one] for one in thresholds}, abs=0.01
+    )
 
 
 @pytest.mark.parametrize(("variant", "accuracy"), [("official-2021", 45), ("mmf", 95)])
