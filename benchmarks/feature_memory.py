@@ -46,7 +46,7 @@ def write_hdf5(folder, layout):
 
 def write_store(folder):
     regions = hf_mcan.Regions(FEATURES.astype(np.float16), BOXES)
-    hf_mcan.data.store.FeatureStore.create(folder).add((str(image), regions, None) for image in range(2 * IMAGES))
+    hf_mcan.features.store.FeatureStore.create(folder).add((str(image), regions, None) for image in range(2 * IMAGES))
 
 
 def measure(folder):

@@ -9,10 +9,10 @@ from onnxruntime import InferenceSession
 from torch.utils.data import DataLoader
 
 import hf_mcan
-from hf_mcan.data.examples import labelled
-from hf_mcan.evaluation.inference import Answerer
+from hf_mcan.answering.answerer import Answerer
 from hf_mcan.evaluation.summary import Outcome, percent
-from hf_mcan.exporting import export_network
+from hf_mcan.questions.examples import labelled
+from hf_mcan.sharing.exporting import export_network
 
 
 def int8_outcome(answerer, questions):

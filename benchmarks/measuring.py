@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hf_mcan.escaping import markdown_table
+from hf_mcan.support.escaping import markdown_table
 
 HERE = Path(__file__).parent
 

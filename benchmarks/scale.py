@@ -12,7 +12,7 @@ import numpy as np
 from measuring import private_megabytes, publish, sizes
 
 import hf_mcan
-from hf_mcan.data.store import FeatureStore
+from hf_mcan.features.store import FeatureStore
 
 IMAGES, QUESTIONS, WORDS, ANSWERS = 120_000, 650_000, 18_000, 160_000
 
@@ -79,7 +79,7 @@ def start_up(share):
 def loader_rate():
     from torch.utils.data import DataLoader
 
-    from hf_mcan.data.questions import QuestionReader
+    from hf_mcan.features.joining import QuestionReader
 
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder), images=6000, questions=32_000, width=2048)

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import hf_mcan
-from hf_mcan.exporting import export_network
-from hf_mcan.models import products
+from hf_mcan.models import onednn
+from hf_mcan.sharing.exporting import export_network
 
 BATCH = 64
 VQA_V2_TRAIN = 444_000
@@ -89,11 +89,11 @@ def int8_inference(model, batches):
 
 
 def on_default_products(run):
-    return mock.patch.object(products, "MKL_IS_SLOW", False)(run)
+    return mock.patch.object(onednn, "MKL_IS_SLOW", False)(run)
 
 
 def product(left, right):
-    with products.quick_products(left.device):
+    with onednn.fast_linear_layers(left.device):
         return F.linear(left, right)
 
 

@@ -3,21 +3,14 @@
 Importing this package registers its models, processor and pipeline with `transformers`.
 """
 
-from .comparison import compare
+from .answering.collator import VQACollator
+from .answering.explanation import Explanation, ask, explain
+from .answering.predicting import predict
 from .conversion.converting import convert
-from .data.answers import normalize_answer
-from .data.collator import VQACollator
-from .data.examples import load_examples
-from .data.extracting import extract
-from .data.features import load_regions
-from .demonstration import demo
-from .errors import InputError
 from .evaluation.evaluating import evaluate
-from .evaluation.predicting import predict
 from .evaluation.scores import METRIC_PATH, vqa_score
-from .explanation import Explanation, ask, explain
-from .exporting import export
-from .families import FAMILIES, Family, register_family
+from .features.extracting import extract
+from .features.opening import load_regions
 from .models.configuration_ban import BANConfig
 from .models.configuration_butd import BUTDConfig
 from .models.configuration_dcn import DCNConfig
@@ -35,9 +28,16 @@ from .processing.encoder import ImageEncoder
 from .processing.processor import MCANProcessor
 from .processing.regions import Regions
 from .processing.tokenizer import build_tokenizer
-from .publishing import publish
+from .questions.answers import normalize_answer
+from .questions.examples import load_examples
+from .sharing.exporting import export
+from .sharing.publishing import publish
+from .sharing.web import serve
+from .support.errors import InputError
+from .training.comparison import compare
+from .training.demonstration import demo
+from .training.families import FAMILIES, Family, register_family
 from .training.run import train
-from .web import serve
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 import hf_mcan
-from hf_mcan.data import store
+from hf_mcan.features import store
 
 # Forked from a server that has done the slow imports, so that a kill lands in our code and not in an import.
 processes = multiprocessing.get_context("forkserver")

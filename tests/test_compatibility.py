@@ -69,7 +69,7 @@ def public_interface():
             interface[name] = list(inspect.signature(value).parameters)
     for name, command in typer.main.get_command(app).commands.items():
         interface[f"hf-mcan {name}"] = [flag for parameter in command.params for flag in parameter.opts]
-    interface["data options"] = list(hf_mcan.data.questions.DataOptions.__annotations__)
+    interface["data options"] = list(hf_mcan.features.joining.DataOptions.__annotations__)
     interface["recipe settings"] = list(hf_mcan.training.recipes.Recipe.__annotations__)
     return interface | {"--model": list(hf_mcan.FAMILIES), "--recipe": list(hf_mcan.training.recipes.PAPER_RECIPES)}
 

@@ -43,7 +43,7 @@ def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, mo
     Image.open(picture).save(tmp_path / "picture.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hf_mcan.training.run, "DEFAULT_ENCODER", encoder)
-    monkeypatch.setattr(hf_mcan.data.extracting, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
     families = dict(hf_mcan.FAMILIES)

@@ -9,12 +9,12 @@ import yaml
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
-from ..card import model_card
-from ..errors import InputError, listing, reading
-from ..families import FAMILIES
-from ..files import Paths, StrPath, as_paths, check_unused, whole_folder
 from ..models.modeling_vqa import OPENVQA_REGIONS, OPENVQA_WORDS, VQAForAnswering
 from ..processing.processor import MCANProcessor
+from ..saving.card import model_card
+from ..support.errors import InputError, listing, reading
+from ..support.files import Paths, StrPath, as_paths, check_unused, whole_folder
+from ..training.families import FAMILIES
 from .lists import NEEDED_FILES, read_answers, read_words
 from .tables import SOURCES, Source
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, reading
-from ..files import read_json
 from ..processing.tokenizer import PAD, UNKNOWN, build_tokenizer
+from ..support.errors import InputError, reading
+from ..support.files import read_json
 
 VQA_ANSWERS = 3129
 VQA_ANCHORS = {0: "net", 1: "pitcher", 2: "orange", 3: "yes", 9: "no", 17: "2", 82: "0", 125: ""}

@@ -4,13 +4,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ..data.examples import labelled
-from ..data.questions import DataOptions, Questions
-from ..errors import check_choice
-from ..files import StrPath
-from ..runtime import is_main_process, logger
-from ..saved import load_seen
-from .inference import Answerer
+from ..answering.answerer import Answerer
+from ..features.joining import DataOptions, Questions
+from ..questions.examples import labelled
+from ..saving.loading import load_seen
+from ..support.errors import check_choice
+from ..support.files import StrPath
+from ..support.runtime import is_main_process, logger
 from .report import write_report
 from .scores import DEFAULT_VARIANT, VARIANTS
 from .summary import Outcome, summarize

@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import Template
 
-from ..data.questions import Questions, undecoded_images
-from ..files import StrPath, write_text
+from ..features.joining import Questions, undecoded_images
 from ..processing.pictures import read_picture
+from ..support.files import StrPath, write_text
 from .summary import Outcome
 
 MISTAKES, CONFUSIONS = 24, 15

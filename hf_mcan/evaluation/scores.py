@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..data.answers import ANNOTATORS, agreement_score, label_key, normalize_answer, normalize_marks
-from ..errors import InputError, check_choice
+from ..questions.answers import ANNOTATORS, agreement_score, label_key, normalize_answer, normalize_marks
+from ..support.errors import InputError, check_choice
 
 DEFAULT_VARIANT = "official-2021"
 METRIC_PATH = str(Path(__file__).with_name("vqa_accuracy.py"))  # for `evaluate.load`

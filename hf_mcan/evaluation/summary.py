@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..data.answers import ANNOTATORS, AnswerList, label_key
-from ..data.questions import Questions
+from ..answering.answerer import Answerer
+from ..features.joining import Questions
+from ..questions.answers import ANNOTATORS, AnswerList, label_key
 from .calibration import calibration_bins, calibration_error
-from .inference import Answerer
 from .scores import DEFAULT_VARIANT, metric_name, question_score
 
 COVERAGES = (10, 25, 50, 75, 90, 100)

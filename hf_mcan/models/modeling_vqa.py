@@ -18,8 +18,8 @@ from transformers.utils import can_return_tuple
 from .answer_text import AnswerText
 from .configuration_vqa import VQAConfig
 from .layers import Standardizer
+from .onednn import fast_linear_layers
 from .outputs import VQAModelOutput, VQAOutput
-from .products import quick_products
 from .rows import Rows
 from .words import TextEncoder
 
@@ -158,7 +158,7 @@ class VQAModel(VQAPreTrainedModel):
             boxes, image_index = None if boxes is None else boxes[image_index], None
 
         output_attentions = self.config.output_attentions if output_attentions is None else output_attentions
-        with nullcontext() if self.training else quick_products(features.device):
+        with nullcontext() if self.training else fast_linear_layers(features.device):
             output = self.fuse(Inputs(word_vectors, words, features, regions, boxes, image_index), output_attentions)
         return output if output_attentions else VQAModelOutput(pooler_output=output.pooler_output)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
-from .products import quick_products
+from .onednn import fast_linear_layers
 
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
@@ -67,7 +67,7 @@ class VQAPipeline(Pipeline):
         if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
             raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
-        with quick_products(self.device):
+        with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
         return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.cache import cache_for, fill
+from ..features.cache import cache_for, fill
 from ..processing.encoder import ImageEncoder
 from ..processing.regions import Regions
-from ..runtime import processes
+from ..support.runtime import processes
 from .text_encoders import load_text_model
 
 NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions")  # fields of the config

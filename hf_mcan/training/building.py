@@ -9,11 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.answers import AnswerList
-from ..data.questions import Questions
-from ..errors import InputError
-from ..families import FAMILIES
-from ..files import StrPath
+from ..features.joining import Questions
 from ..models.layers import WeightNormLinear
 from ..models.mentions import token_table
 from ..models.modeling_vqa import VQAForAnswering
@@ -21,7 +17,11 @@ from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
+from ..questions.answers import AnswerList
+from ..support.errors import InputError
+from ..support.files import StrPath
 from .answer_vectors import NEED_TEXT_TOWER, answer_vectors, has_text_tower
+from .families import FAMILIES
 from .glove import read_glove
 from .recipes import NO_ENCODER, Recipe
 from .text_encoders import load_text_model

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import InputError, reading
-from ..files import StrPath
-from ..runtime import logger, progress
+from ..support.errors import InputError, reading
+from ..support.files import StrPath
+from ..support.runtime import logger, progress
 
 
 def read_glove(file: StrPath, vocabulary: Mapping[str, int]) -> Tensor:

@@ -3,8 +3,8 @@
 import random
 from collections import Counter
 
-from ..data.questions import Questions
-from ..errors import InputError
+from ..features.joining import Questions
+from ..support.errors import InputError
 
 MOST_HELD_OUT = 5000
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from huggingface_hub.dataclasses import strict
 
-from ..data.answers import PAPER_MIN_COUNT
-from ..errors import InputError, check_choice
-from ..families import FAMILIES
+from ..questions.answers import PAPER_MIN_COUNT
+from ..support.errors import InputError, check_choice
+from .families import FAMILIES
 
 SMALL_DATA, PAPER = "small-data", "paper"
 LARGE_DATA_QUESTIONS = 100_000

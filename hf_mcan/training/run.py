@@ -8,21 +8,21 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ..card import model_card
-from ..data.examples import labelled
-from ..data.features import stores_in
-from ..data.questions import DataOptions, QuestionReader, Questions
-from ..errors import InputError
+from ..answering.answerer import Answerer
 from ..evaluation.evaluating import count_seen
-from ..evaluation.inference import Answerer
-from ..families import family_of
-from ..files import StrPath, whole_folder, write_json
-from ..plots import plot_curves
+from ..features.joining import DataOptions, QuestionReader, Questions
+from ..features.opening import stores_in
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
-from ..runtime import is_main_process, processes
-from ..saved import load_model, load_seen, save_seen
+from ..questions.examples import labelled
+from ..saving.card import model_card
+from ..saving.loading import load_model, load_seen, save_seen
+from ..support.errors import InputError
+from ..support.files import StrPath, whole_folder, write_json
+from ..support.plots import plot_curves
+from ..support.runtime import is_main_process, processes
 from .answer_vectors import has_text_tower
 from .building import grown_model, new_model
+from .families import family_of
 from .holdout import hold_out
 from .recipes import NO_ENCODER, Recipe, choose_recipe
 from .run_folder import RECORD, RunFolder

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, reading
-from ..files import StrPath, holds_files, read_json, write_json
-from ..runtime import is_main_process, processes
+from ..support.errors import InputError, reading
+from ..support.files import StrPath, holds_files, read_json, write_json
+from ..support.runtime import is_main_process, processes
 
 FORMAT_VERSION = 1
 RECORD = "training.json"

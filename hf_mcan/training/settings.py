@@ -9,9 +9,9 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
-from ..errors import InputError, check_choice
-from ..families import FAMILIES
+from ..support.errors import InputError, check_choice
 from .answer_vectors import NEED_TEXT_TOWER
+from .families import FAMILIES
 from .recipes import NO_ENCODER, SMALL_DATA, Recipe, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from ..data.questions import Questions
+from ..answering.answerer import Answerer, check_fit
 from ..evaluation import calibration
-from ..evaluation.inference import Answerer, check_fit
 from ..evaluation.summary import Outcome, summarize
-from ..files import read_json, write_json
-from ..runtime import is_main_process, logger
+from ..features.joining import Questions
+from ..support.files import read_json, write_json
+from ..support.runtime import is_main_process, logger
 from .building import Start
 from .recipes import NO_ENCODER, Recipe
 from .run_folder import RunFolder

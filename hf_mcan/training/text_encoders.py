@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer, SiglipTextModel
 
-from ..data.cache import cache_for, fill
-from ..data.collator import token_key
-from ..data.store import FeatureStore
-from ..errors import InputError
+from ..answering.collator import token_key
+from ..features.cache import cache_for, fill
+from ..features.store import FeatureStore
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.pretrained import load_whole, loading
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
-from ..runtime import processes
+from ..support.errors import InputError
+from ..support.runtime import processes
 
 BATCH_SIZE = 128
 

@@ -11,13 +11,13 @@ import torch
 from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from ..data.collator import VQACollator
-from ..data.questions import Questions
-from ..errors import InputError
-from ..evaluation.inference import Answerer
+from ..answering.answerer import Answerer
+from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
-from ..files import flush, write_text, writing
-from ..runtime import processes, progress
+from ..features.joining import Questions
+from ..support.errors import InputError
+from ..support.files import flush, write_text, writing
+from ..support.runtime import processes, progress
 from .optimization import loss_scale, make_optimizer, make_schedule
 from .recipes import Recipe
 

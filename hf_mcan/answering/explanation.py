@@ -1,0 +1,114 @@
+"""What a model attended to, as numbers and as pictures."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..features.joining import match_features
+from ..features.opening import load_regions
+from ..processing.pictures import read_picture
+from ..processing.regions import Regions
+from ..questions.image_files import IMAGE_SUFFIXES
+from ..support.errors import InputError
+from ..support.files import Paths, StrPath
+from .answerer import Answerer
+from .attention_plots import plot_explanation
+
+
+@dataclass
+class Explanation:
+    """
+    Args:
+        answers: The best answers, as the pipeline gives them.
+        word_weights, region_weights: The final attention, averaged over glimpses.
+        maps: A (layers, heads, from, to) array for each of `text_attentions`, `visual_attentions` and
+            `cross_attentions` that the model has.
+    """
+
+    question: str
+    answers: list[dict[str, Any]]
+    words: list[str]
+    word_weights: np.ndarray
+    picture: Image.Image | None
+    regions: Regions
+    region_weights: np.ndarray
+    maps: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5) -> Self:
+        model, processor = answerer.model.eval(), answerer.processor.to(answerer.model.device)
+        picture = None if image is None else read_picture(image)
+        regions = processor.to_regions([picture])[0] if regions is None else regions
+        regions = regions if isinstance(regions, Regions) else Regions(regions)
+        inputs = processor(regions=[regions], text=[question]).to(model.device)
+        with torch.no_grad():
+            output = model(**inputs, output_attentions=True, return_dict=True)
+        words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
+        # Models from OpenVQA also weigh their own padding, which is left out here.
+        sizes = {"text": len(words), "visual": inputs.visual_feats.shape[1]}
+        axes = {
+            "text_attentions": ("text", "text"),
+            "visual_attentions": ("visual",) * 2,
+            "cross_attentions": ("visual", "text"),
+        }
+        maps = {
+            kind: torch.cat(output[kind])[..., : sizes[source], : sizes[target]].float().cpu().numpy()
+            for kind, (source, target) in axes.items()
+            if kind in output
+        }
+        word_weights, region_weights = (
+            output[f"{side}_weights"][0, :, :size].float().mean(0).cpu().numpy() for side, size in sizes.items()
+        )
+        answers = model.top_answers(output.logits, top_k)[0]
+        return cls(question, answers, words, word_weights, picture, regions, region_weights, maps)
+
+    def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> Any:
+        """Draw the image weights, the answers and the word weights. Returns a matplotlib figure.
+
+        With `layer` or `head`, counted from 0, also draw those attention maps. The defaults are the last layer and the
+        mean of the heads.
+        """
+        maps = {} if layer is None and head is None else self._maps_of(-1 if layer is None else layer, head)
+        which_layer = "Last layer" if layer is None else f"Layer {layer}"
+        return plot_explanation(self, maps, f"{which_layer}, {'all heads' if head is None else f'head {head}'}", file)
+
+    def _maps_of(self, layer: int, head: int | None) -> dict[str, np.ndarray]:
+        if not self.maps:
+            raise InputError("This family has no layers or heads to draw.")
+        layers, heads = next(iter(self.maps.values())).shape[:2]
+        if not (-layers <= layer < layers and (head is None or 0 <= head < heads)):
+            raise InputError(f"This model has layers 0 to {layers - 1} and heads 0 to {heads - 1}.")
+        return {kind: maps[layer].mean(0) if head is None else maps[layer, head] for kind, maps in self.maps.items()}
+
+
+def explain(
+    model: Any, image: Any, question: str, *, regions: Any = None, features: Paths = None, top_k: int = 5
+) -> Explanation:
+    """Answer one question and keep the attention behind the answer; `.plot("why.png")` draws it.
+
+    Args:
+        model: A saved model, or a pipeline.
+        image: The picture. With `regions` it is only drawn, and may be None.
+        regions: Ready-made regions, for a model with no image encoder.
+        features: Feature files to look the regions up in. `image` is then a path or an id.
+    """
+    if top_k < 1:
+        raise InputError(f"top_k must be at least 1, not {top_k}.")
+    answerer = Answerer(model.model, model.processor) if hasattr(model, "processor") else Answerer.load(model)
+    if features:
+        available = load_regions(features, width=answerer.model.config.visual_feat_dim)
+        [key], problems = match_features({"question": [question], "image_id": [str(image)]}, available)
+        if problems:
+            raise InputError(f"The features have no image {key}.")
+        is_picture = Path(image).suffix.lower() in IMAGE_SUFFIXES and Path(image).is_file()
+        image, regions = image if is_picture else None, available[key]
+    return Explanation.of(answerer, image, question, regions, top_k)
+
+
+def ask(model: Any, image: Any, question: str, *, top_k: int = 5) -> list[dict[str, Any]]:
+    """The best answers to one question, each with its score."""
+    return explain(model, image, question, top_k=top_k).answers

@@ -1,1 +1,0 @@
-"""Examples, regions and batches."""

@@ -1,0 +1,1 @@
+"""Pictures' regions: other programs' files, the store, the cache and extraction."""

@@ -1,0 +1,64 @@
+"""Finding image files, and the ids that their names stand for."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from ..support.errors import InputError, listing
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+_COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_(\d{12})(\..*)?")
+
+
+def coco_id(name: str) -> str:
+    """`COCO_val2014_000000000042.jpg` is "42". Any other name is unchanged."""
+    return str(int(found[1])) if (found := _COCO_NAME.fullmatch(name)) else name
+
+
+def file_id(path: str | Path) -> str:
+    return coco_id(PureWindowsPath(path).stem)  # a Windows path splits on both kinds of slash
+
+
+def files_in(folder: Path, suffixes: set[str]) -> Iterator[Path]:
+    """Files at any depth, less the hidden ones that macOS and editors leave."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if entry.suffix.lower() in suffixes:
+            yield entry
+        elif entry.is_dir() and not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+            yield from files_in(entry, suffixes)
+
+
+class ImageFinder:
+    """Resolves a table's image cells against the `--images` folders and the table's own folder."""
+
+    def __init__(self, folders: list[Path], beside: Path) -> None:
+        for folder in folders:
+            if not folder.is_dir():
+                raise InputError(f"The image folder {folder} does not exist.")
+        self.folders = [folder.absolute() for folder in folders]
+        self.beside = beside.absolute()
+
+    @cached_property
+    def _by_name(self) -> dict[str, set[Path]]:
+        index: dict[str, set[Path]] = {}
+        for folder in self.folders:
+            for file in files_in(folder, IMAGE_SUFFIXES):
+                for name in (file.name, file.stem, file_id(file.name)):
+                    index.setdefault(name.casefold(), set()).add(file)
+        return index
+
+    def find(self, cell: str) -> str:
+        """The file's path. For a missing file, the path where it was expected."""
+        relative, windows = cell.replace("\\", "/"), PureWindowsPath(cell)
+        found = {folder / relative for folder in self.folders if (folder / relative).is_file()}
+        if not found and (self.beside / relative).is_file():
+            found = {self.beside / relative}
+        # A relative path with folders is never matched by name alone: train/1.jpg is not val/1.jpg.
+        if not found and (len(windows.parts) == 1 or windows.drive):
+            found = self._by_name.get(windows.name.casefold(), set())
+        if len(found) > 1 and len({file.resolve() for file in found}) > 1:
+            raise InputError(f"The image {cell!r} could be any of {listing(sorted(found))}. Give its path.")
+        return str(min(found) if found else (self.folders or [self.beside])[0] / relative)

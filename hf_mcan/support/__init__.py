@@ -1,0 +1,1 @@
+"""Errors, safe writing, escaping, devices and processes: nothing about VQA."""
