@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install lint format test demo bench
+.PHONY: install lint format test test-timm demo bench
 
 install: $(INSTALLED)
 
@@ -24,6 +24,12 @@ format: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# timm needs torchvision, whose wheels bring CUDA's libraries: several gigabytes, so it gets an environment of its own.
+test-timm:
+	$(PYTHON) -m venv .venv-timm
+	.venv-timm/bin/pip install --quiet --no-compile --editable '.[dev,timm]'
+	.venv-timm/bin/pytest tests/processing/test_pretrained.py -k timm
 
 demo: install
 	$(BIN)/hf-mcan demo

@@ -17,7 +17,12 @@ from hf_mcan.sharing.exporting import export_network
 
 def int8_outcome(answerer, questions):
     with tempfile.TemporaryDirectory() as folder:
-        export_network(answerer.model, file := Path(folder, "model.onnx"), int8=True)
+        export_network(
+            answerer.model,
+            file := Path(folder, "model.onnx"),
+            int8=True,
+            ends_with_whole=questions.first_regions().whole is not None,
+        )
         session = InferenceSession(file)
     ranked = []
     for batch in DataLoader(questions, 64, collate_fn=hf_mcan.VQACollator(answerer.processor, None, questions.regions)):

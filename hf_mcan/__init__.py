@@ -17,19 +17,26 @@ from .models.configuration_dcn import DCNConfig
 from .models.configuration_hiecoatt import HieCoAttConfig
 from .models.configuration_mcan import MCANConfig
 from .models.configuration_mfb import MFBConfig
+from .models.configuration_vqa import VQAConfig
+from .models.inputs import Inputs
 from .models.modeling_ban import BANForVisualQuestionAnswering, BANModel
 from .models.modeling_butd import BUTDForVisualQuestionAnswering, BUTDModel
 from .models.modeling_dcn import DCNForVisualQuestionAnswering, DCNModel
 from .models.modeling_hiecoatt import HieCoAttForVisualQuestionAnswering, HieCoAttModel
-from .models.modeling_mcan import MCANForVisualQuestionAnswering, MCANModel
+from .models.modeling_mcan import MCANForVisualQuestionAnswering, MCANLayer, MCANModel
 from .models.modeling_mfb import MFBForVisualQuestionAnswering, MFBModel
+from .models.modeling_vqa import VQAForAnswering, VQAModel
+from .models.outputs import VQAModelOutput
 from .models.pipeline import VQAPipeline, register_tasks
+from .plugins import load_plugins
+from .processing.backbones import Backbone, register_backbone
 from .processing.encoder import ImageEncoder
 from .processing.processor import MCANProcessor
 from .processing.regions import Regions
 from .processing.tokenizer import build_tokenizer
 from .questions.answers import normalize_answer
 from .questions.examples import load_examples
+from .questions.layouts import Layout, register_layout
 from .sharing.exporting import export
 from .sharing.publishing import publish
 from .sharing.web import serve
@@ -37,6 +44,7 @@ from .support.errors import InputError
 from .training.comparison import compare
 from .training.demonstration import demo
 from .training.families import FAMILIES, Family, register_family
+from .training.recipe import Recipe
 from .training.run import train
 
 __version__ = "0.1.0"
@@ -47,6 +55,7 @@ __all__ = [
     "BUTDConfig",
     "BUTDForVisualQuestionAnswering",
     "BUTDModel",
+    "Backbone",
     "DCNConfig",
     "DCNForVisualQuestionAnswering",
     "DCNModel",
@@ -58,16 +67,24 @@ __all__ = [
     "HieCoAttModel",
     "ImageEncoder",
     "InputError",
+    "Inputs",
+    "Layout",
     "MCANConfig",
     "MCANForVisualQuestionAnswering",
+    "MCANLayer",
     "MCANModel",
     "MCANProcessor",
     "METRIC_PATH",
     "MFBConfig",
     "MFBForVisualQuestionAnswering",
     "MFBModel",
+    "Recipe",
     "Regions",
     "VQACollator",
+    "VQAConfig",
+    "VQAForAnswering",
+    "VQAModel",
+    "VQAModelOutput",
     "VQAPipeline",
     "ask",
     "build_tokenizer",
@@ -83,10 +100,13 @@ __all__ = [
     "normalize_answer",
     "predict",
     "publish",
+    "register_backbone",
     "register_family",
+    "register_layout",
     "serve",
     "train",
     "vqa_score",
 ]
 
 register_tasks()
+load_plugins()

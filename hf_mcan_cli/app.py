@@ -33,8 +33,10 @@ def main() -> None:
     warnings.showwarning = lambda message, *_: logger.warning(message)
     try:
         app(prog_name="hf-mcan")
-    except (ValueError, OSError) as error:
-        if os.environ.get("HF_MCAN_DEBUG"):
+    except Exception as error:
+        from hf_mcan.support.errors import USER_ERRORS
+
+        if not isinstance(error, USER_ERRORS) or os.environ.get("HF_MCAN_DEBUG"):
             raise
         typer.echo(f"Error: {error}", err=True)
         sys.exit(1)
@@ -56,7 +58,7 @@ def library() -> ModuleType:
 
 
 @app.command()
-def demo(context: Context, output: o.Output = Path("demo-model")) -> None:
+def demo(context: Context, output: o.Output = Path("demo-model"), device: o.Device = "auto") -> None:
     """Train on a small public data set, score the model, and answer a question."""
     result = library().demo(**library_keywords(context))
     say_scores(result["scores"])
@@ -74,9 +76,10 @@ def train(
     ] = None,
     group_by: Annotated[str | None, Option(metavar="COLUMN", help="Hold out by this column, not by image.")] = None,
     model: Annotated[
-        str | None, Option(help="mcan, hiecoatt-parallel, hiecoatt-alternating, ban, dcn, mfb, mfh or butd.")
+        str | None,
+        Option(help="mcan, hiecoatt-parallel, hiecoatt-alternating, ban, dcn, mfb, mfh, butd, or a plug-in's."),
     ] = None,
-    from_model: Annotated[str | None, Option("--from", metavar="MODEL", help="A saved model to fine-tune.")] = None,
+    from_model: o.FromModel = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="Seeds the weights and the order of the data.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in the output folder.")] = False,
     overwrite: o.Overwrite = False,
@@ -99,13 +102,15 @@ def train(
     eval_split: o.EvalSplit = None,
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
 ) -> None:
     """Train a model on questions about images, and save it."""
     record = library().train(**library_keywords(context, "as_json"))
     if as_json:
         return say_json(record)
     if record["scores"]:
-        say("On the held-out questions" + (", before the final fit on all of them:" if record["refitted"] else ":"))
+        scored = ", ".join(record.get("scored_data") or ["the held-out questions"])
+        say(f"On {scored}" + (", before the final fit on all of them:" if record["refitted"] else ":"))
         say_scores(record["scores"])
     return say(f"Saved in {output}")
 
@@ -127,6 +132,7 @@ def evaluate(
     split: o.Split = None,
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
 ) -> None:
     """Score a model on questions with answers."""
     (say_json if as_json else say_scores)(library().evaluate(**library_keywords(context, "as_json")))
@@ -151,6 +157,7 @@ def predict(
     split: o.Split = None,
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
 ) -> None:
     """Answer many questions into a file."""
     say(f"Wrote {len(library().predict(**library_keywords(context))):,} answers to {output}")
@@ -158,6 +165,7 @@ def predict(
 
 @app.command()
 def ask(
+    context: Context,
     model: o.Model,
     image: Annotated[str, Argument(metavar="IMAGE", help="A path or URL; with --features, an image's id will do.")],
     question: Annotated[str, Argument(metavar="QUESTION")],
@@ -167,12 +175,10 @@ def ask(
     layer: Annotated[int | None, Option(help="Also draw this layer's attention maps, counted from 0.")] = None,
     head: Annotated[int | None, Option(help="Draw this head, not the mean of the heads.")] = None,
     features: o.Features = None,
+    device: o.Device = "auto",
 ) -> None:
     """Answer one question about one image."""
-    explanation = library().explain(model, image, question, features=features, top_k=top_k)
-    if plot is not None:
-        explanation.plot(plot, layer, head)
-    (say_json if as_json else say_answers)(explanation.answers)
+    (say_json if as_json else say_answers)(library().ask(**library_keywords(context, "as_json")))
 
 
 @app.command()
@@ -185,6 +191,8 @@ def extract(
     image_size: o.ImageSize = None,
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace another picture of the same name.")] = False,
 ) -> None:
     """Put images or feature files into a feature store."""
     say(f"{output} holds {len(library().extract(**library_keywords(context))):,} images")
@@ -234,6 +242,8 @@ def compare(
     eval_split: o.EvalSplit = None,
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
+    from_model: o.FromModel = None,
 ) -> None:
     """Train several models alike, and write a table and a plot. Run it again to go on after an interruption."""
     library().compare(**library_keywords(context))
@@ -259,7 +269,7 @@ def publish(
     context: Context,
     model: o.Model,
     repo_id: Annotated[str, Argument(metavar="REPO_ID", help="OWNER/NAME on the Hub.")],
-    private: Annotated[bool, Option("--private", help="Make a new repository private.")] = False,
+    private: Annotated[bool, Option("--private", help="Upload only to a private repository.")] = False,
 ) -> None:
     """Upload a model to the Hub, with a model card."""
     say(library().publish(**library_keywords(context)))
@@ -272,6 +282,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 7860,
     max_upload_mb: Annotated[int, Option(min=1, help="The largest picture that a visitor may upload.")] = 20,
+    device: o.Device = "auto",
 ) -> None:
     """Serve a web page and an HTTP API for asking a model."""
     library().serve(**library_keywords(context))

@@ -12,6 +12,8 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its 
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Tables, benchmark files, or saved or Hub data sets.")]
 Output = Annotated[Path, Option("--output", "-o", help="Where to write the result.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is in the output folder.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+FromModel = Annotated[str | None, Option("--from", metavar="MODEL", help="A saved model to start from.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Images = Annotated[list[Path] | None, Option(help="A folder of images. May repeat.", rich_help_panel=DATA)]

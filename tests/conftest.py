@@ -1,4 +1,6 @@
+import logging
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from helpers import QUICK, make_encoder, make_shapes, make_text_encoder
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
+from hf_mcan_cli.app import main
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -61,3 +64,20 @@ def trained(shapes, encoder, tmp_path_factory):
 @pytest.fixture
 def picture(shapes):
     return str(shapes / "images" / "test-red-0.png")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command line, and returns its status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("hf_mcan")
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def run(line):
+        monkeypatch.setattr(logger, "handlers", [])
+        monkeypatch.setattr(sys, "argv", ["hf-mcan", *shlex.split(line)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run

@@ -1,5 +1,6 @@
 """Calls the library in another process, which can be killed or given too little disk or memory."""
 
+import itertools
 import multiprocessing
 import os
 import resource
@@ -23,8 +24,13 @@ class Ending(NamedTuple):
     message: str
 
 
-def call(name, options, parent, largest_file, memory):
+def call(name, options, parent, largest_file, memory, kill_at_shard):
     store.SHARD_BYTES = 1000
+    if kill_at_shard:  # with that shard written, but not yet under its name
+        saves, save = itertools.count(1), store.save_file
+        store.save_file = lambda *shard: (
+            save(*shard) or next(saves) < kill_at_shard or signal.raise_signal(signal.SIGKILL)
+        )
     if largest_file:  # writes past this size fail, as they do on a full disk
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
@@ -39,11 +45,14 @@ def call(name, options, parent, largest_file, memory):
     parent.send("")
 
 
-def run(name, options, kill_after=300, largest_file=None, memory=None):
+def run(name, options, kill_after=300, counted_from=None, largest_file=None, memory=None, kill_at_shard=None):
+    """The time is counted from when the file `counted_from` appears, or else from the start of the call."""
     child, parent = processes.Pipe(duplex=False)
-    process = processes.Process(target=call, args=(name, options, parent, largest_file, memory))
+    process = processes.Process(target=call, args=(name, options, parent, largest_file, memory, kill_at_shard))
     process.start()
     assert child.poll(300) and child.recv() == "started"
+    while counted_from and not counted_from.exists() and process.is_alive():
+        time.sleep(0.005)
     began = time.monotonic()
     process.join(kill_after)
     process.kill()

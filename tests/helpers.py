@@ -181,3 +181,10 @@ def without(*modules):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def in_two_processes(job, folder, options):
+    """What a job of in_two_processes.py gave in each."""
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    run_python(*launcher.split(), ROOT / "tests" / "in_two_processes.py", job, folder, json.dumps(options, default=str))
+    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]

@@ -14,7 +14,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories = {}
+        self.repositories, self.private = {}, set()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -38,6 +38,11 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"error": "You may not write here"}, 403)
         elif path == "/api/repos/create":
             name = "{organization}/{name}".format(**json.loads(body))
+            if name[-3:].isdigit():  # a repository that is named after the status to fail with
+                self.reply({"error": "Not now"}, int(name[-3:]))
+                return
+            if name not in self.server.repositories and (b'"private": true' in body or b': "private"' in body):
+                self.server.private.add(name)
             self.server.repositories.setdefault(name, {})
             self.reply({"url": f"{self.server.url}/{name}"})
         elif "/preupload/" in path:
@@ -58,7 +63,14 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(name, {})
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         if action in (None, "revision"):
-            self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": one} for one in files]})
+            self.reply(
+                {
+                    "id": name,
+                    "sha": commit,
+                    "private": name in self.server.private,
+                    "siblings": [{"rfilename": one} for one in files],
+                }
+            )
         elif action == "tree" and not file:
             self.reply([{"type": "file", "path": one, "size": len(files[one]), "oid": commit} for one in files])
         elif file in files:

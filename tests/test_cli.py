@@ -1,30 +1,8 @@
 import json
-import logging
 import os
-import shlex
-import sys
 
 import pytest
 from helpers import feature_task, run_python
-
-from hf_mcan_cli.app import main
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    """Runs a command line, and returns its status, standard output and standard error."""
-    monkeypatch.chdir(tmp_path)
-    logger = logging.getLogger("hf_mcan")
-    monkeypatch.setattr(logger, "propagate", True)
-
-    def run(line):
-        monkeypatch.setattr(logger, "handlers", [])
-        monkeypatch.setattr(sys, "argv", ["hf-mcan", *shlex.split(line)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_does_not_import_torch():
@@ -96,6 +74,12 @@ def test_a_failed_run_ends_with_its_error_and_not_with_a_progress_bar(tmp_path):
     program = at_once + "from hf_mcan_cli.app import main; main()"
     done = run_python("-c", program, "train", task["data"], *flags.split(), check=False)
     assert "Training on" in done.stderr and done.stderr.splitlines()[-1].startswith("Error: The loss is not finite")
+
+
+def test_a_fault_of_ours_is_not_passed_off_as_the_users(cli, trained, picture, monkeypatch):
+    monkeypatch.setattr("hf_mcan.MCANModel.fuse", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        cli(f"ask {trained} {picture} why")
 
 
 def test_no_network_and_no_cached_encoder(shapes, tmp_path):

@@ -3,6 +3,7 @@
 What is under fixtures/ is only added to. A new format version adds a folder; a new public name adds a line.
 """
 
+import importlib
 import inspect
 import json
 import shutil
@@ -64,8 +65,17 @@ def public_interface():
     interface = {name: [] for name in names}
     for name, value in names.items():
         if name.endswith("Config"):
-            interface[name] = sorted({field for base in value.__mro__[:2] for field in base.__annotations__})
-        elif inspect.isfunction(value) or name in ("MCANProcessor", "Regions", "VQACollator", "Family"):
+            interface[name] = sorted(
+                {field for base in value.__mro__[: 1 + (name != "VQAConfig")] for field in base.__annotations__}
+            )
+        elif inspect.isfunction(value) or name in (
+            "MCANProcessor",
+            "Regions",
+            "VQACollator",
+            "Family",
+            "Backbone",
+            "Layout",
+        ):
             interface[name] = list(inspect.signature(value).parameters)
     for name, command in typer.main.get_command(app).commands.items():
         interface[f"hf-mcan {name}"] = [flag for parameter in command.params for flag in parameter.opts]
@@ -76,3 +86,15 @@ def public_interface():
 
 def test_the_public_interface_is_as_pinned():
     assert public_interface() == json.loads((FIXTURES / "interface.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("models.configuration_vqa.VQAConfig", "models.layers.AttentionPool", "models.outputs.VQAModelOutput"),
+        *("models.modeling_vqa.VQAForAnswering", "models.modeling_vqa.VQAModel", "training.recipes.Recipe"),
+    ],
+)
+def test_imports_that_a_released_manual_shows(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(f"hf_mcan.{module}"), name).__name__ == name

@@ -6,6 +6,7 @@ A block fenced as `console` needs a download, a GPU or a server, so only its fla
 import re
 import shlex
 import shutil
+from unittest import mock
 
 import pytest
 import typer.main
@@ -13,6 +14,8 @@ from helpers import ROOT
 from PIL import Image
 
 import hf_mcan
+from hf_mcan.processing.backbones import BACKBONES
+from hf_mcan.questions.layouts import LAYOUTS
 from hf_mcan.training import recipes
 from hf_mcan_cli.app import app
 
@@ -46,10 +49,8 @@ def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, mo
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
-    families = dict(hf_mcan.FAMILIES)
-    yield lambda: shutil.copytree(trained, tmp_path / "my-model")
-    hf_mcan.FAMILIES.clear()
-    hf_mcan.FAMILIES.update(families)
+    with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):
+        yield lambda: shutil.copytree(trained, tmp_path / "my-model")
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

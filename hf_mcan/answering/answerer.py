@@ -1,7 +1,10 @@
 """Runs a model over many questions."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,33 +12,74 @@ from torch import Tensor
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
-from ..saving.loading import load_model
+from ..processing.regions import Regions
+from ..saving.loading import load_model, with_its_processor
+from ..saving.writing import model_files
+from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, within_memory
 from ..support.errors import InputError
 from ..support.files import StrPath
-from ..support.runtime import gathered, logger, my_share, processes, progress
+from ..support.outputs import check_spared, check_writable, paths_among
+from ..support.runtime import gathered, logger, my_share, progress
 from .collator import VQACollator
 
 BATCH_SIZE = 64
 
 
+@dataclass
 class Answerer:
-    """A model with its processor. Under a launcher, each question is answered by one process and known to all."""
+    """A model with its processor. Under a launcher, each question is answered by one process and known to all.
 
-    def __init__(self, model: VQAForAnswering, processor: MCANProcessor, text_states: Mapping | None = None) -> None:
-        self.model, self.processor, self.text_states = model, processor, text_states
+    Args:
+        text_states: A frozen text encoder's outputs; see `VQACollator`.
+        barred: The indices of answers that may not be given.
+        folder: Where the model was loaded from.
+    """
+
+    model: VQAForAnswering
+    processor: MCANProcessor
+    text_states: Mapping | None = None
+    barred: list[int] | None = None
+    folder: StrPath | None = None
 
     @classmethod
-    def load(cls, model: StrPath) -> "Answerer":
-        network, processor = load_model(model)
-        return cls(network.to(processes().device), processor)
+    def load(cls, model: Any, device: Device = AUTO) -> Self:
+        """From a path or id, or a pipeline, a model, or a model and its processor, which `auto` does not move."""
+        is_saved = bool(paths_among(model))
+        chosen = choose_device(device)
+        network, processor = load_model(model) if is_saved else with_its_processor(model)
+        if is_saved or device != AUTO:
+            network.to(chosen)
+        precision = str(network.dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
+        logger.info(f"Device: {network.device}, {precision}.")
+        return cls(network, processor.to(network.device), folder=network.name_or_path)
 
-    def read(self, data: Any, options: DataOptions, check: Callable[[Any], Any]) -> tuple[Questions, Any]:
-        """The questions, ready to answer, and their examples. `check` vets those before any image is encoded."""
+    def read(
+        self, data: Any, options: DataOptions, check: Callable[[Any], Any], output: StrPath | None = None
+    ) -> tuple[Questions, Any]:
+        """The questions, ready to answer, and their examples. Those and `output` are checked before any encoding."""
         reader = QuestionReader(options, self.model.config.visual_feat_dim)
+        self.check_output(output, reader.inputs(data))
         examples = check(reader.examples(data, options.get("split")))
+        if output is not None and getattr(examples.features.get("image"), "dtype", None) == "string":
+            check_spared([output], filter(None, dict.fromkeys(examples["image"][:])))
         questions = reader.join(examples, self.processor.encoder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
+
+    def check_output(self, output: StrPath | None, inputs: list[Path]) -> None:
+        if output is not None:
+            check_writable(output)
+            check_spared([output], inputs + model_files(self.folder))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train(was_training)
 
     def answers(self, questions: Questions, top_k: int = 1) -> list[list[dict[str, Any]]]:
         return self._map(questions, lambda logits: self.model.top_answers(logits, top_k))
@@ -48,22 +92,33 @@ class Answerer:
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
         results: list[tuple[int, Any]] = []
-        self.model.eval()
-        for batch in progress(my_share(batches), "Answering", "batches", leave=False):
-            inputs = {
-                name: value.to(self.model.device) for name, value in collate([questions[i] for i in batch]).items()
-            }
-            with torch.no_grad():
-                results += zip(batch, reduce(self.model(**inputs, return_dict=True).logits), strict=True)
+        with self.evaluating(), within_memory("One question does not fit. Use fewer regions, or another --device."):
+            for batch in progress(my_share(batches), "Answering", "batches", leave=False):
+                results += zip(batch, reduce(self._run([questions[row] for row in batch], collate)), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
+
+    def _run(self, examples: list[dict], collate: VQACollator) -> Tensor:
+        """The logits. A batch that does not fit in memory is run in halves."""
+        try:
+            inputs = {name: value.to(self.model.device) for name, value in collate(examples).items()}
+            logits = self.model(**inputs, return_dict=True).logits
+        except (MemoryError, RuntimeError) as error:
+            if len(examples) == 1 or not is_out_of_memory(error):
+                raise
+        else:
+            if self.barred:
+                logits[:, self.barred] = -1e4
+            return logits
+        half = len(examples) // 2
+        return torch.cat([self._run(examples[:half], collate), self._run(examples[half:], collate)])
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:
     """Refuse regions that the model was not made for, and say how many questions are too long for it."""
     regions = questions.first_regions()
     processor.check_source(regions.encoder)
-    if (width := regions.features.shape[1]) != model.config.visual_feat_dim:
+    if isinstance(regions, Regions) and (width := regions.features.shape[1]) != model.config.visual_feat_dim:
         raise InputError(
             f"The model takes regions of width {model.config.visual_feat_dim}, and these are {width} wide."
         )

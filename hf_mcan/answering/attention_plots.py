@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from ..support.errors import need
+from ..support.figures import BLUE, new_figure
 from ..support.files import StrPath
-from ..support.plots import BLUE, new_figure
 
 MAP_TITLES = {
     "text_attentions": "Words attend to words",
@@ -52,8 +52,8 @@ def _draw_regions(explanation: Any, axes: Any, numbered: bool) -> None:
         heat = np.pad(weights[:cells], (0, max(cells - len(weights), 0))).reshape(grid)
         drawn = axes.imshow(heat, "inferno", alpha=0.55, vmin=0, extent=(0, width, height, 0), interpolation="nearest")
         axes.figure.colorbar(drawn, ax=axes, shrink=0.8)
-        if len(weights) > cells:
-            axes.set_xlabel(f"The picture as a whole gets {weights[cells]:.2f}")
+        if (whole := explanation.regions.whole) is not None and whole < len(weights):
+            axes.set_xlabel(f"The picture as a whole gets {weights[whole]:.2f}")
         shown = np.arange(min(cells, len(weights)) if numbered and cells <= LABELLED_ITEMS * 2 else 0)
     for index in shown if boxes is not None else []:
         left, top, right, bottom = boxes[index] * (width, height, width, height)
@@ -81,8 +81,8 @@ def _draw_words(explanation: Any, axes: Any) -> None:
 
 def _draw_map(explanation: Any, axes: Any, kind: str, weights: np.ndarray) -> None:
     regions = [str(index) for index in range(len(explanation.region_weights))]
-    if (grid := explanation.regions.grid) and len(regions) > grid[0] * grid[1]:
-        regions[-1] = "whole"
+    if (whole := explanation.regions.whole) is not None and whole < len(regions):
+        regions[whole] = "whole"
     axes.figure.colorbar(axes.imshow(weights, "Blues", aspect="auto", vmin=0), ax=axes)
     axes.set_title(MAP_TITLES[kind])
     rows = explanation.words if kind == "text_attentions" else regions

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from ..processing.processor import MCANProcessor
-from ..processing.regions import Regions
-from ..questions.answers import AnswerList
+from ..questions.answer_list import AnswerList
 from ..questions.image_files import file_id
+from ..questions.references import References
 from ..support.errors import InputError
+
+VISUAL_INPUTS = ("visual_feats", "visual_attention_mask", "visual_pos", "whole_region", "pixel_values")
 
 
 def token_key(ids: Sequence[int]) -> str:
@@ -20,11 +23,13 @@ def token_key(ids: Sequence[int]) -> str:
 class VQACollator:
     """The `data_collator` for `Trainer`. Set `remove_unused_columns=False`, so that it sees the examples' columns.
 
+    It also pads examples that `datasets.Dataset.map(processor)` has turned into inputs.
+
     Args:
         processor: The model's processor.
-        config: The model's config, for its answers and its loss. Without it, batches have no `labels`.
+        config: The model's config, for its answers and its loss. Without it, answers do not become `labels`.
         regions: Image id to `Regions`, from `load_regions` or `extract`. Without it, each batch's images are encoded.
-        text_states: A frozen text encoder's outputs, by `token_key`.
+        text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
     """
 
@@ -33,21 +38,31 @@ class VQACollator:
         processor: MCANProcessor,
         config: Any = None,
         regions: Mapping[str, Any] | None = None,
-        text_states: Mapping[str, Regions] | None = None,
+        text_states: Mapping[str, Any] | None = None,
         share_images: bool = False,
     ) -> None:
         self.processor, self.regions = processor, regions
         self.text_states, self.share_images = text_states, share_images
-        self.answers = None if config is None else AnswerList(config.id2label[i] for i in range(config.num_labels))
+        self.answers = None if config is None else AnswerList.of(config)
         self.vote_shares = config is not None and config.loss != "bce"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        if "question" not in examples[0]:
+        first = examples[0]
+        if "input_ids" in first:
+            batch = _padded(examples, ["input_ids"], self.processor.tokenizer.pad_token_id)
+            batch |= _padded(examples, ["attention_mask"])
+        elif "question" in first:
+            batch = self.processor.tokenize([example["question"] for example in examples])
+        else:
             raise InputError("The examples have no 'question'. Set remove_unused_columns=False in TrainingArguments.")
-        batch = self.processor.tokenize([example["question"] for example in examples])
         if self.text_states is not None:
             batch["text_feats"] = _pad_text_states(self.text_states, batch["input_ids"], batch["attention_mask"])
+        batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples)
+        batch |= _padded(examples, ["labels"]) or self._labels(examples)
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
 
+    def _visual_inputs(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        inputs = {}
         if self.regions is None:
             images = self.processor.to_regions([example["image"] for example in examples])
         else:
@@ -56,27 +71,46 @@ class VQACollator:
             ]
             if self.share_images:
                 rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-                batch["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
+                inputs["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
             images = [self.regions[key] for key in keys]
         # The store's fp16 is widened in the model, after the padding is gone and on its device.
-        batch |= self.processor.pad_regions(images, getattr(images[0], "features", images[0]).dtype)
+        dtype = getattr(_array_of(images[0]), "dtype", np.float32)
+        return inputs | self.processor.pad_regions(images, dtype)
 
+    def _labels(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
         references = [_references(example) for example in examples]
-        if self.answers is not None and any(references):
-            batch["labels"] = np.zeros((len(examples), len(self.answers.names)), np.float32)
-            for row, answers in zip(batch["labels"], references, strict=True):
-                for index, target in self.answers.targets(answers, self.vote_shares).items():
-                    row[index] = target
-        return {name: torch.from_numpy(array) for name, array in batch.items()}
+        if self.answers is None or not any(references):
+            return {}
+        labels = np.zeros((len(examples), len(self.answers.names)), np.float32)
+        for row, answers in zip(labels, references, strict=True):
+            for index, target in self.answers.targets(answers, self.vote_shares).items():
+                row[index] = target
+        if self.answers.names[0] == "LABEL_0" and not labels.any():
+            raise InputError("The config's answers have no names, so no example can match one. Give it `id2label`.")
+        return {"labels": labels}
 
 
-def _references(example: Mapping[str, Any]) -> Sequence[str]:
-    return example.get("answers") or ([] if example.get("answer") is None else [str(example["answer"])])
+def _references(example: Mapping[str, Any]) -> References:
+    answers = example.get("answers") or ([] if example.get("answer") is None else [str(example["answer"])])
+    return References.of(answers, example.get("answer_scores"))
 
 
-def _pad_text_states(states: Mapping[str, Regions], input_ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _array_of(item: Any) -> Any:
+    return getattr(item, "features", item)
+
+
+def _padded(examples: Sequence[Mapping[str, Any]], names: Sequence[str], fill: int = 0) -> dict[str, np.ndarray]:
+    """Those of the named columns that the examples have, each padded along its first axis."""
+    columns = {name: [torch.as_tensor(one[name]) for one in examples] for name in names if name in examples[0]}
+    return {
+        name: (pad_sequence(rows, True, fill) if rows[0].ndim else torch.stack(rows)).numpy()
+        for name, rows in columns.items()
+    }
+
+
+def _pad_text_states(states: Mapping[str, Any], input_ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
     lengths = mask.sum(1).clip(min=1)
-    rows = [states[token_key(ids[:length].tolist())].features for ids, length in zip(input_ids, lengths, strict=True)]
+    rows = [_array_of(states[token_key(ids[:length].tolist())]) for ids, length in zip(input_ids, lengths, strict=True)]
     padded = np.zeros((*mask.shape, rows[0].shape[1]), rows[0].dtype)
     padded[np.arange(mask.shape[1]) < lengths[:, None]] = np.concatenate(rows)
     return padded

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..features.joining import match_features
+from ..features.cache import file_digest
+from ..features.matching import match_features
 from ..features.opening import load_regions
 from ..processing.pictures import read_picture
-from ..processing.regions import Regions
+from ..processing.regions import Regions, boxes_with_whole
 from ..questions.image_files import IMAGE_SUFFIXES
+from ..support.devices import AUTO, Device
 from ..support.errors import InputError
 from ..support.files import Paths, StrPath
+from ..support.outputs import paths_among
 from .answerer import Answerer
 from .attention_plots import plot_explanation
 
@@ -40,16 +43,16 @@ class Explanation:
 
     @classmethod
     def of(cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5) -> Self:
-        model, processor = answerer.model.eval(), answerer.processor.to(answerer.model.device)
+        model, processor = answerer.model, answerer.processor.to(answerer.model.device)
         picture = None if image is None else read_picture(image)
         regions = processor.to_regions([picture])[0] if regions is None else regions
-        regions = regions if isinstance(regions, Regions) else Regions(regions)
         inputs = processor(regions=[regions], text=[question]).to(model.device)
-        with torch.no_grad():
+        with answerer.evaluating():
             output = model(**inputs, output_attentions=True, return_dict=True)
+            regions = _regions_read(answerer, inputs, regions)
         words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
         # Models from OpenVQA also weigh their own padding, which is left out here.
-        sizes = {"text": len(words), "visual": inputs.visual_feats.shape[1]}
+        sizes = {"text": len(words), "visual": len(regions.features[: processor.max_regions])}
         axes = {
             "text_attentions": ("text", "text"),
             "visual_attentions": ("visual",) * 2,
@@ -85,30 +88,68 @@ class Explanation:
         return {kind: maps[layer].mean(0) if head is None else maps[layer, head] for kind, maps in self.maps.items()}
 
 
+def _regions_read(answerer: Answerer, inputs: Any, given: Any) -> Regions:
+    """A model that owns image blocks makes its regions itself."""
+    blocks, encoder = answerer.model.model.image_blocks, answerer.processor.encoder
+    if blocks is None or encoder is None or encoder.grid is None:
+        return given if hasattr(given, "features") else Regions(given)
+    features, _ = blocks(inputs["pixel_values" if blocks.takes_pixels else "visual_feats"])
+    return Regions(features[0], boxes_with_whole(encoder.grid), (encoder.grid, encoder.grid))
+
+
 def explain(
-    model: Any, image: Any, question: str, *, regions: Any = None, features: Paths = None, top_k: int = 5
+    model: Any,
+    image: Any,
+    question: str,
+    *,
+    regions: Any = None,
+    features: Paths = None,
+    top_k: int = 5,
+    device: Device = AUTO,
 ) -> Explanation:
     """Answer one question and keep the attention behind the answer; `.plot("why.png")` draws it.
 
     Args:
-        model: A saved model, or a pipeline.
+        model: A saved model, a pipeline, a loaded model, or a model and its processor.
         image: The picture. With `regions` it is only drawn, and may be None.
         regions: Ready-made regions, for a model with no image encoder.
         features: Feature files to look the regions up in. `image` is then a path or an id.
     """
+    return _explain(Answerer.load(model, device), image, question, regions, features, top_k)
+
+
+def _explain(answerer: Answerer, image: Any, question: str, regions: Any, features: Paths, top_k: int) -> Explanation:
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
-    answerer = Answerer(model.model, model.processor) if hasattr(model, "processor") else Answerer.load(model)
     if features:
         available = load_regions(features, width=answerer.model.config.visual_feat_dim)
-        [key], problems = match_features({"question": [question], "image_id": [str(image)]}, available)
+        name = str(image)
+        is_picture = Path(name).suffix.lower() in IMAGE_SUFFIXES and Path(name).is_file()
+        [key], problems = match_features(
+            [(name, name, file_digest(name)) if is_picture else (name, None, None)], available
+        )
         if problems:
             raise InputError(f"The features have no image {key}.")
-        is_picture = Path(image).suffix.lower() in IMAGE_SUFFIXES and Path(image).is_file()
         image, regions = image if is_picture else None, available[key]
     return Explanation.of(answerer, image, question, regions, top_k)
 
 
-def ask(model: Any, image: Any, question: str, *, top_k: int = 5) -> list[dict[str, Any]]:
-    """The best answers to one question, each with its score."""
-    return explain(model, image, question, top_k=top_k).answers
+def ask(
+    model: Any,
+    image: Any,
+    question: str,
+    *,
+    top_k: int = 5,
+    features: Paths = None,
+    plot: StrPath | None = None,
+    layer: int | None = None,
+    head: int | None = None,
+    device: Device = AUTO,
+) -> list[dict[str, Any]]:
+    """The best answers to one question, each with its score. See `explain` and `Explanation.plot` for the keywords."""
+    answerer = Answerer.load(model, device)
+    answerer.check_output(plot, paths_among(image))
+    explanation = _explain(answerer, image, question, None, features, top_k)
+    if plot is not None:
+        explanation.plot(plot, layer, head)
+    return explanation.answers

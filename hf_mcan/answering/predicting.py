@@ -8,9 +8,11 @@ from typing import Any, Unpack
 
 from ..features.joining import DataOptions
 from ..questions.examples import load_examples
+from ..support.devices import AUTO, Device
 from ..support.errors import InputError, check_choice, listing
 from ..support.escaping import write_csv
 from ..support.files import StrPath, write_json
+from ..support.outputs import paths_among
 from ..support.runtime import is_main_process
 from .answerer import Answerer
 
@@ -26,7 +28,7 @@ SERVERS = ("vqa", "vizwiz", "gqa")
 
 
 def predict(
-    model: StrPath,
+    model: Any,
     data: Any,
     output: StrPath | None = None,
     *,
@@ -34,11 +36,13 @@ def predict(
     scores: bool = False,
     top_k: int | None = None,
     expect: Any = None,
+    device: Device = AUTO,
     **data_options: Unpack[DataOptions],
 ) -> list[dict[str, Any]]:
     """Answer every question, in order. Questions without ids are numbered from 0.
 
     Args:
+        model: A saved model, a pipeline, a loaded model, or a model and its processor.
         output: The file to write, if any.
         format: `json` or `csv`, by default as `output` ends; or the server to submit to: `vqa`, `vizwiz` or `gqa`.
         scores: Add each answer's `score`.
@@ -51,14 +55,10 @@ def predict(
         raise InputError(f"The {format} server takes one bare answer to every question: no scores, top k or skipping.")
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
-    sources = data if isinstance(data, list | tuple) else [data]
-    if output is not None and any(
-        isinstance(one, str | Path) and Path(one).resolve() == Path(output).resolve() for one in sources
-    ):
-        raise InputError(f"{output} is the data. Write the predictions elsewhere.")
 
-    answerer = Answerer.load(model)
-    questions, examples = answerer.read(data, data_options, partial(_check_ids, format=format, expect=expect))
+    answerer = Answerer.load(model, device)
+    answerer.check_output(output, paths_among(expect))
+    questions, examples = answerer.read(data, data_options, partial(_check_ids, format=format, expect=expect), output)
     ids = _ids(examples, format)
     id_name, answer_name = FORMATS[format]
     records = []

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..models.modeling_vqa import OPENVQA_REGIONS, OPENVQA_WORDS, VQAForAnswering
 from ..processing.processor import MCANProcessor
-from ..saving.card import model_card
+from ..saving.writing import check_replaceable, saving_model
 from ..support.errors import InputError, listing, reading
-from ..support.files import Paths, StrPath, as_paths, check_unused, whole_folder
+from ..support.files import Paths, StrPath, as_paths
+from ..support.outputs import check_unused, claimed, paths_among
 from ..training.families import FAMILIES
 from .lists import NEEDED_FILES, read_answers, read_words
 from .tables import SOURCES, Source
@@ -42,8 +43,19 @@ def convert(
         output: Where to save the model, if anywhere.
         trust_answer_order: Accept 3,129 answers in another order than the authors'.
     """
-    if output is not None:
+    if output is None:
+        return _convert(checkpoint, config, questions, answers, trust_answer_order)
+    with claimed(output):
         check_unused(output, overwrite)
+        check_replaceable(output, paths_among(checkpoint, config, as_paths(questions), answers))
+        model, processor = _convert(checkpoint, config, questions, answers, trust_answer_order)
+        with saving_model(model, processor, None, output):
+            return model, processor
+
+
+def _convert(
+    checkpoint: StrPath, config: StrPath, questions: Paths, answers: StrPath, trust_answer_order: bool
+) -> tuple[VQAForAnswering, MCANProcessor]:
     with reading(config):
         settings = dict(yaml.safe_load(Path(config).read_text(encoding="utf-8-sig")))
     weights = _read_weights(checkpoint)
@@ -60,13 +72,7 @@ def convert(
         raise InputError(f"OpenVQA's {family.upper()} for GQA and CLEVR is not supported; its VQA models are.")
     model = _build(family, weights, settings, labels, len(tokenizer))
     regions = None if is_grid else OPENVQA_REGIONS
-    processor = MCANProcessor(tokenizer, None, longest or OPENVQA_WORDS, regions, "the authors' feature files")
-    if output is not None:
-        with whole_folder(output) as draft:
-            model.save_pretrained(draft)
-            processor.save_pretrained(draft)
-            (draft / "README.md").write_text(model_card(model.config, processor, None), encoding="utf-8")
-    return model, processor
+    return model, MCANProcessor(tokenizer, None, longest or OPENVQA_WORDS, regions, "the authors' feature files")
 
 
 def _read_weights(checkpoint: StrPath) -> dict[str, Tensor]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from jinja2 import Template
 
-from ..features.joining import Questions, undecoded_images
+from ..features.encoding import undecoded_images
+from ..features.joining import Questions
 from ..processing.pictures import read_picture
 from ..support.files import StrPath, write_text
 from .summary import Outcome

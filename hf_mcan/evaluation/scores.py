@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..questions.answers import ANNOTATORS, agreement_score, label_key, normalize_answer, normalize_marks
+from ..questions.answers import agreement_score, label_key, normalize_answer, normalize_marks
+from ..questions.references import References, Scored, Votes
 from ..support.errors import InputError, check_choice
 
 DEFAULT_VARIANT = "official-2021"
@@ -71,13 +72,15 @@ def vqa_score(prediction: str, references: Sequence[str], variant: str = DEFAULT
     return agreement_score(references.count(prediction), len(references))
 
 
-def question_score(prediction: str, references: Sequence[str], variant: str = DEFAULT_VARIANT) -> float:
-    """Ten references are annotators' votes. Any other number are alternatives, each fully right."""
-    if len(references) == ANNOTATORS:
+def question_score(prediction: str, answers: Sequence[str], variant: str = DEFAULT_VARIANT) -> float:
+    references = References.of(answers)
+    if isinstance(references, Votes):  # the evaluators differ in how they compare them
         return vqa_score(prediction, references, variant)
-    return exact_match(prediction, references)
+    matches = zip(map(references.key, references), references.weights(), strict=True)
+    return references.credit(sum(weight for key, weight in matches if key == references.key(prediction)))
 
 
 def metric_name(references: Sequence[Sequence[str]], variant: str) -> str:
-    voted = {len(answers) == ANNOTATORS for answers in references}
-    return " and ".join(f"VQA accuracy ({variant})" if one else "exact match" for one in sorted(voted, reverse=True))
+    kinds = {type(References.of(answers)) for answers in references}
+    names = {Votes: f"VQA accuracy ({variant})", Scored: "the answers' own scores", References: "exact match"}
+    return " and ".join(name for kind, name in names.items() if kind in kinds)

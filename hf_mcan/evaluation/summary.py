@@ -10,8 +10,9 @@ import numpy as np
 
 from ..answering.answerer import Answerer
 from ..features.joining import Questions
-from ..questions.answers import ANNOTATORS, AnswerList, label_key
-from .calibration import calibration_bins, calibration_error
+from ..questions.answer_list import AnswerList
+from ..questions.answers import label_key
+from .calibration import MIN_QUESTIONS, calibration_bins, calibration_error
 from .scores import DEFAULT_VARIANT, metric_name, question_score
 
 COVERAGES = (10, 25, 50, 75, 90, 100)
@@ -45,15 +46,18 @@ def summarize(
     answerer: Answerer, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT
 ) -> dict[str, Any]:
     references = questions.columns["answers"]
-    known = AnswerList(answerer.model.config.id2label.values())
-    covered = [
-        any(known.find(one, len(answers) == ANNOTATORS) is not None for one in answers) for answers in references
-    ]
+    names, barred = AnswerList.of(answerer.model.config).names, set(answerer.barred or ())
+    known = AnswerList(name for index, name in enumerate(names) if index not in barred)
+    covered = [bool(known.targets(answers)) for answers in references]
+    [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
     shuffled = shuffle_pictures(questions)
-    return {
+    scores = {
         "accuracy": percent(outcome.scores),
         "questions": len(questions),
+        "pictures": len(set(questions.columns["image_id"])),
+        "commonest_answer": commonest,
+        "commonest_answer_accuracy": percent([question_score(commonest, answers, variant) for answers in references]),
         "metric": metric_name(references, variant),
         "interval_95": wilson_interval(float(outcome.scores.mean()), len(questions)),
         "answers_covered": sum(covered),
@@ -65,6 +69,24 @@ def summarize(
         "calibration": bins,
         "accuracy_at_coverage": accuracy_at_coverage(outcome),
     }
+    return scores | {"cautions": cautions(scores)}
+
+
+def cautions(scores: dict[str, Any]) -> list[str]:
+    """Why the accuracy may not mean what it seems to."""
+    low, high = scores["interval_95"]
+    found = []
+    if scores["questions"] < MIN_QUESTIONS:
+        found.append(
+            f"The score rests on only {scores['questions']} questions about {scores['pictures']} pictures: the true "
+            f"accuracy may be anywhere from {low:.0f}% to {high:.0f}%, and no threshold can be chosen from them."
+        )
+    if low <= scores["commonest_answer_accuracy"]:
+        found.append(
+            f"Always answering {scores['commonest_answer'][:40]!r} scores {scores['commonest_answer_accuracy']:.1f}%, "
+            "and the model is not clearly better."
+        )
+    return found
 
 
 def wilson_interval(mean: float, count: int, z: float = 1.96) -> list[float]:

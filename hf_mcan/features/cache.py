@@ -4,20 +4,28 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
+import torch
 from huggingface_hub import constants
 
 from ..models.onednn import fast_linear_layers
-from ..processing.regions import Regions
 from ..support.files import StrPath
-from ..support.runtime import agreed, my_share, processes, progress
-from .store import FeatureStore
+from ..support.runtime import agreed, my_share, progress, wait_for_everyone
+from .store import Origin, Store, write_header
+
+Kind = TypeVar("Kind", bound=Store)
 
 
-def cache_for(identity: str) -> FeatureStore:
+def cache_for(identity: str, kind: type[Kind]) -> Kind:
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
     root = Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"))
-    return FeatureStore.create(root / digest_of(identity.encode()), identity)
+    folder = root / digest_of(identity.encode())
+    try:
+        return kind.create(folder, identity, mend=True)
+    except ValueError:  # the header is damaged or gone, and the folder's name says what it was
+        write_header(folder, identity, None)
+        return kind(folder, mend=True)
 
 
 def digest_of(content: bytes) -> str:
@@ -30,16 +38,17 @@ def file_digest(path: StrPath) -> str:
 
 
 def fill(
-    store: FeatureStore,
+    store: Store,
     keys: Iterable[str],
-    encode: Callable[[list[str]], Iterable[Regions]],
+    encode: Callable[[list[str]], Iterable[Any]],
     unit: str,
-    digest: Callable[[str], str | None] = lambda key: None,
+    device: torch.device,
+    origin: Callable[[str], Origin | None] = lambda key: None,
 ) -> None:
     """Add `keys` to the store. Each process encodes its share, in order, and ends up seeing them all."""
     if share := my_share(agreed(list(keys))):
         encoded = progress(encode(share), "Encoding", unit, total=len(share))
-        with encoded, fast_linear_layers(processes().device):
-            store.add((key, regions, digest(key)) for key, regions in zip(share, encoded, strict=True))
-    processes().wait_for_everyone()
+        with encoded, fast_linear_layers(device):
+            store.add((key, item, origin(key)) for key, item in zip(share, encoded, strict=True))
+    wait_for_everyone()
     store.refresh()

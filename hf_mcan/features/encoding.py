@@ -1,21 +1,82 @@
-"""Encodes images into a feature store, each one once."""
+"""Pictures by their content: hashed, checked, and encoded into a store once each."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
 
 from ..processing.encoder import ImageEncoder
 from ..processing.pictures import read_picture
-from ..processing.regions import Regions
+from ..processing.regions import Pixels, Regions
 from ..support.errors import InputError, listing
-from ..support.runtime import gathered, logger, my_share, processes, progress
-from .cache import fill
-from .store import FeatureStore
+from ..support.runtime import gathered, logger, my_share, progress
+from .cache import digest_of, file_digest, fill
+from .store import FeatureStore, Origin
 
 READ_AHEAD = 64
+
+
+class PixelSource(Mapping[str, Pixels]):
+    """Pictures, read and resized when they are asked for."""
+
+    def __init__(self, encoder: ImageEncoder, sources: Mapping[str, Any]) -> None:
+        self.encoder, self.sources = encoder, sources
+
+    def __getitem__(self, key: str) -> Pixels:
+        return Pixels(self.encoder.resize(_read(self.sources[key])), self.encoder.identity)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sources)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+
+def undecoded_images(examples: Any) -> Any:
+    from datasets import Image
+
+    return examples.select_columns(["image"]).cast_column("image", Image(decode=False))
+
+
+def hash_images(examples: Any, paths: list | None) -> tuple[list[str], dict[str, Any], dict[str, str]]:
+    """Each example's key, which is its picture's digest; where each key's picture is; and why the others have none."""
+    cells = paths or undecoded_images(examples)
+    keys: list[str] = []
+    sources: dict[str, Any] = {}
+    problems = {}
+    by_path: dict[str, str] = {}
+    for row, cell in enumerate(progress(cells, "Hashing", "questions")):
+        cell = cell["image"] or {} if isinstance(cell, dict) else {"path": cell}
+        path = cell.get("path") or f"The image of row {row + 1}"
+        if cell.get("bytes"):
+            keys.append(digest_of(cell["bytes"]))
+            sources.setdefault(keys[-1], partial(_embedded, cells, row))
+            continue
+        if path not in by_path:
+            try:
+                by_path[path] = file_digest(path)
+                sources[by_path[path]] = path
+            except OSError as error:
+                by_path[path], problems[path] = path, f"{path[:300]}: {error.strerror}"
+        keys.append(by_path[path])
+    return keys, sources, problems
+
+
+def _embedded(cells: Any, row: int) -> dict:
+    return cells[row]["image"]
+
+
+def unreadable_features(features: Mapping[str, Regions], keys: list[str]) -> dict[str, str]:
+    problems = []
+    for key in progress(my_share(keys), "Checking", "images"):
+        try:
+            features[key]
+        except InputError as error:
+            problems.append((key, str(error)))
+    return dict(gathered(problems))
 
 
 def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
@@ -35,10 +96,9 @@ def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
 
 
 def encode_into(
-    store: FeatureStore, encoder: ImageEncoder, sources: Mapping[str, Any], digests: Mapping[str, str]
+    store: FeatureStore, encoder: ImageEncoder, sources: Mapping[str, Any], origin: Callable[[str], Origin | None]
 ) -> None:
     """Encode `sources`, a share in each process."""
-    encoder.to(processes().device)
 
     def encode(keys: list[str]) -> Iterator[Regions]:
         with ThreadPoolExecutor(_readers()) as pool:
@@ -46,7 +106,7 @@ def encode_into(
                 batch = keys[start : start + READ_AHEAD]
                 yield from encoder.encode(pool.map(lambda key: encoder.resize(_read(sources[key])), batch))
 
-    fill(store, sources, encode, "images", digests.get)
+    fill(store, sources, encode, "images", encoder.device, origin)
 
 
 def report_problems(problems: list[str], skip: bool, outcome: str) -> None:

@@ -1,19 +1,23 @@
 """`extract`: images, or other programs' feature files, into a feature store of the user's own."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, files_in
+from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, listing
 from ..support.files import Paths, StrPath, as_paths
-from ..support.runtime import agreed, my_share, processes, progress
-from .cache import digest_of, file_digest
-from .encoding import encode_into, report_problems, unreadable
+from ..support.outputs import check_writable
+from ..support.runtime import agreed, is_main_process, logger, my_share, progress, wait_for_everyone
+from .cache import file_digest
+from .encoding import encode_into, report_problems, unreadable, unreadable_features
 from .feature_files import collision
-from .opening import load_regions, open_features
-from .store import FeatureStore
+from .matching import encoded_from, features_digest, picture_stores
+from .opening import encoder_settings_of, file_holding, load_regions, open_features
+from .store import FeatureStore, Origin
 
 
 def extract(
@@ -25,6 +29,8 @@ def extract(
     image_size: int | None = None,
     feature_width: int | None = None,
     skip_missing: bool = False,
+    overwrite: bool = False,
+    device: Device = AUTO,
 ) -> FeatureStore:
     """Put images, or other programs' feature files, into a feature store. A second run adds what is new or changed.
 
@@ -34,14 +40,17 @@ def extract(
         encoder, grid, image_size: How to encode images; see `ImageEncoder.from_name`.
         feature_width: See `load_regions`.
         skip_missing: Leave out unreadable images and damaged rows instead of refusing.
+        overwrite: Replace the features of another picture that has the same id.
     """
-    paths = as_paths(source)
+    paths, device = as_paths(source), choose_device(device)
+    check_writable(output, is_folder=True)
     pictures = [file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])]
     pictures = [file for file in pictures if file.suffix.lower() in IMAGE_SUFFIXES]
     if not pictures:
         if encoder is not None:
             raise InputError(f"There are no images in {listing(paths)} for the encoder {encoder}.")
-        return _copy_features(load_regions(paths, width=feature_width, skip_broken=skip_missing), output)
+        regions = load_regions(paths, width=feature_width, skip_broken=skip_missing)
+        return _copy_features(regions, output, skip_missing, overwrite)
     if encoder is None and any(_holds_features(path) for path in paths):
         raise InputError(f"There are both images and feature files in {listing(paths)}. Give one kind, or --encoder.")
 
@@ -49,13 +58,15 @@ def extract(
     for file in pictures:
         if files.setdefault(key := file_id(file.name), file) != file:
             raise collision(key, files[key], file)
-    image_encoder = ImageEncoder.from_name(encoder or DEFAULT_ENCODER, grid=grid, image_size=image_size)
-    store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict())
-    digests = {key: file_digest(file) for key, file in progress(files.items(), "Hashing", "images")}
-    stale = agreed([key for key in files if key not in store or store.entries[key].digest != digests[key]])
+    image_encoder = ImageEncoder.from_name(encoder or DEFAULT_ENCODER, grid=grid, image_size=image_size).to(device)
+    logger.info(f"Device: {device}, fp32.")
+    store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), mend=True)
+    hashed = progress(files.items(), "Hashing", "images")
+    origins = {key: Origin(file_digest(file), _path_from(store, file)) for key, file in hashed}
+    stale = agreed([key for key, origin in origins.items() if _is_stale(store, key, origin, overwrite)])
     problems = unreadable({key: files[key] for key in stale})
-    report_problems(list(problems.values()), skip_missing, f"{len(problems):,} images")
-    encode_into(store, image_encoder, {key: files[key] for key in stale if key not in problems}, digests)
+    _leave_out(store, problems, skip_missing)
+    encode_into(store, image_encoder, {key: files[key] for key in stale if key not in problems}, origins.get)
     return store
 
 
@@ -66,18 +77,56 @@ def _holds_features(path: Path) -> bool:
         return False
 
 
-def _copy_features(regions: Mapping[str, Regions], output: StrPath) -> FeatureStore:
-    first = regions[next(iter(regions))]
-    store = FeatureStore.create(output, first.encoder, getattr(regions, "encoder_settings", None))
+def _path_from(store: FeatureStore, file: Path) -> str:
+    """Relative, so that the store can move with its pictures and does not tell where they were."""
+    folder, file = store.folder.resolve(), file.parent.resolve() / file.name
+    return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()
 
-    def changed() -> Iterator[tuple[str, Regions, str]]:
-        for key in progress(my_share(list(regions)), "Copying", "images"):
-            image = regions[key]
-            digest = digest_of(image.features.tobytes() + (b"" if image.boxes is None else image.boxes.tobytes()))
-            if key not in store or store.entries[key].digest != digest:
-                yield key, image, digest
+
+def _is_stale(store: FeatureStore, key: str, origin: Origin, overwrite: bool) -> bool:
+    """Whether the key must be written. A file that has changed is stale; another file with its name is refused."""
+    if key not in store:
+        return True
+    entry = store.entries[key]
+    if entry.digest != origin.digest and (entry.path is None or entry.path != origin.path) and not overwrite:
+        other = (store.folder / origin.path).resolve() if origin.path else "the new one"
+        raise InputError(
+            f"{store.folder} already holds the id {key!r}, and {encoded_from(store, key)} had other bytes than "
+            f"{other}. Choose another store, or pass --overwrite."
+        )
+    return entry.digest != origin.digest
+
+
+def _leave_out(store: FeatureStore, problems: dict[str, str], skip: bool) -> None:
+    report_problems(list(problems.values()), skip, f"{len(problems):,} images")
+    if is_main_process() and problems.keys() & store.keys():
+        store.remove(problems.keys())  # their old features are of other bytes
+
+
+def _copy_features(regions: Mapping[str, Regions], output: StrPath, skip: bool, overwrite: bool) -> FeatureStore:
+    problems = unreadable_features(regions, list(regions)) if skip else {}
+    if not (keys := [key for key in regions if key not in problems]):
+        report_problems(list(problems.values()), False, "")
+    store = FeatureStore.create(output, regions[keys[0]].encoder, encoder_settings_of(regions), mend=True)
+    _leave_out(store, problems, skip)
+    origins = {
+        key: Origin(entry.digest, entry.path and _path_from(store, source.folder / entry.path))
+        for source in picture_stores(regions)
+        for key, entry in source.entries.items()
+    }
+    # Pictures are checked before anything is written, and feature files as they are read.
+    unchanged = {key for key, origin in origins.items() if not _is_stale(store, key, origin, overwrite)}
+
+    def path_of(key: str) -> str:
+        return _path_from(store, file_holding(regions, key))
+
+    def changed() -> Iterator[tuple[str, Regions, Origin]]:
+        for key in progress(my_share(agreed([key for key in keys if key not in unchanged])), "Copying", "images"):
+            origin = origins.get(key) or Origin(features_digest(image := regions[key]), path_of(key))
+            if _is_stale(store, key, origin, overwrite):
+                yield key, regions[key] if key in origins else image, origin
 
     store.add(changed())
-    processes().wait_for_everyone()
+    wait_for_everyone()
     store.refresh()
     return store

@@ -1,25 +1,30 @@
-"""Examples joined to their regions, and checked before any work starts."""
+"""Examples joined to their pictures' regions or pixels, and checked before any work starts."""
 
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
 from ..processing.regions import Regions
-from ..questions.examples import load_examples
-from ..questions.image_files import IMAGE_SUFFIXES, coco_id, file_id
+from ..questions.examples import labelled, load_examples, training_rows
+from ..questions.references import References
+from ..questions.tabulating import ROLES
 from ..support.errors import InputError
 from ..support.files import Paths
-from ..support.runtime import agreed, progress
-from .cache import cache_for, digest_of, file_digest
-from .encoding import encode_into, report_problems, unreadable
-from .feature_files import collision
+from ..support.outputs import paths_among
+from ..support.runtime import agreed
+from .cache import cache_for
+from .encoding import PixelSource, encode_into, hash_images, report_problems, unreadable, unreadable_features
+from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
+from .store import HEADER, FeatureStore, Origin
 
 
 class DataOptions(TypedDict, total=False):
@@ -34,12 +39,22 @@ class DataOptions(TypedDict, total=False):
     skip_missing: bool
 
 
+class ExamplesRead(NamedTuple):
+    """DATA that has been read already, with what it was read from."""
+
+    examples: Any
+    sources: Any
+
+
 @dataclass
 class Questions:
-    """Columns of examples, whose `image_id` is now a key of `regions`. It is a data set for `Trainer`."""
+    """Columns of examples, whose `image_id` is now a key of `regions`. It is a data set for `Trainer`.
+
+    `regions` is the one source of visual input: stored regions, or pixels for a model that owns its whole encoder.
+    """
 
     columns: dict[str, list]
-    regions: Mapping[str, Regions]
+    regions: Mapping[str, Any]
 
     def __len__(self) -> int:
         return len(self.columns["question"])
@@ -49,23 +64,44 @@ class Questions:
 
     def select(self, rows: Sequence[int]) -> Self:
         part = replace(self, columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()})
-        if "fingerprints" in vars(self):  # they take seconds on large data
-            part.fingerprints = self.fingerprints[list(rows)]
+        for name in vars(self).keys() & {"pictures", "fingerprints", "gists"}:  # they take seconds on large data
+            setattr(part, name, getattr(self, name)[list(rows)])
         return part
 
     def with_images(self, keys: list[str]) -> Self:
         return replace(self, columns=self.columns | {"image_id": keys})
 
-    def first_regions(self) -> Regions:
+    def first_regions(self) -> Any:
         return self.regions[self.columns["image_id"][0]]
+
+    def _contents(self) -> list[str]:
+        """What each question's picture is known by. A store knows which bytes a key came from."""
+        digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
+        return [digests.get(key) or key for key in self.columns["image_id"]]
+
+    @cached_property
+    def pictures(self) -> np.ndarray:
+        """A 64-bit hash of each question's picture."""
+        contents = self._contents()
+        hashes = dict(zip(distinct := list(set(contents)), _hashes(distinct).tolist(), strict=True))
+        return np.array([hashes[one] for one in contents], np.uint64)
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
-        """A 64-bit hash of each question with its image. A store knows which image file a key came from."""
-        digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
-        pairs = zip(self.columns["image_id"], self.columns["question"], strict=True)
-        hashes = [sha256(f"{digests.get(key) or key}\n{question}".encode()).digest()[:8] for key, question in pairs]
-        return np.frombuffer(b"".join(hashes), ">u8").astype(np.uint64)
+        """A hash of each question, to the letter, with its picture."""
+        return _hashes(map("\n".join, zip(self._contents(), self.columns["question"], strict=True)))
+
+    @cached_property
+    def gists(self) -> np.ndarray:
+        """As `fingerprints`, but blind to letter case, spacing and punctuation."""
+        words = (
+            re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", one).casefold()) for one in self.columns["question"]
+        )
+        return _hashes(words) ^ self.pictures
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.frombuffer(b"".join([sha256(text.encode()).digest()[:8] for text in texts]), ">u8").astype(np.uint64)
 
 
 class QuestionReader:
@@ -84,35 +120,68 @@ class QuestionReader:
             width = options.get("feature_width") or width
             self.features = load_regions(features, width=width, skip_broken=self.skip_missing)
 
+    def inputs(self, *data: Any) -> list[Path]:
+        """What no output may overwrite. A folder of feature files may hold other things too."""
+        features = [
+            one for one in paths_among(self.options.get("features")) if one.is_file() or (one / HEADER).exists()
+        ]
+        return paths_among(*data, self.options.get("annotations")) + features
+
     def examples(self, data: Any, split: str | None, group_by: str | None = None) -> Any:
         columns = dict(self.options.get("columns") or {}) | ({"group": group_by} if group_by else {})
         images, annotations = self.options.get("images"), self.options.get("annotations")
         return load_examples(data, images=images, annotations=annotations, columns=columns, split=split)
 
+    def training_examples(self, data: Any, eval_split: str | None, group_by: str | None = None) -> ExamplesRead:
+        if isinstance(data, ExamplesRead):
+            return data
+        examples = self.examples(data, split := self.options.get("split"), group_by)
+        return ExamplesRead(labelled(examples if split else training_rows(examples, eval_split)), data)
+
     def join(self, examples: Any, encoder: ImageEncoder | None) -> Questions:
         """Find or encode every example's regions."""
         columns = _text_columns(examples)
         if self.features is not None:
-            keys, problems = match_features(columns, self.features)
-            regions, pending = self.features, {}
+            keys, problems = self._match(examples, columns, self.features)
+            usable, regions = self._usable(keys, problems), self.features
         elif encoder is None:
             raise InputError("This model was trained on ready-made regions and has no image encoder. Pass --features.")
         else:
-            regions = store = cache_for(encoder.identity)
-            keys, sources, problems = _hash_images(examples, columns)
-            pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
-            problems |= unreadable(pending)
+            keys, usable, regions = self._encode(examples, columns, encoder)
+        questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions)
+        return questions.select(usable) if len(usable) < len(keys) else questions
 
+    def _match(self, examples: Any, columns: dict[str, list], features: Mapping) -> tuple[list[str], dict[str, str]]:
+        digests = nothing = [None] * len(examples)
+        if picture_stores(features) and "image" in examples.column_names:
+            hashed, at_hand, _ = hash_images(examples, columns.get("image"))
+            digests = [key if key in at_hand else None for key in hashed]  # type: ignore[misc]
+        pictures = zip(columns.get("image_id", nothing), columns.get("image", nothing), digests, strict=True)
+        keys, problems = match_features(list(pictures), features)
+        if self.skip_missing:  # reading them all takes as long as an epoch, so it is done only when it can help
+            problems |= unreadable_features(features, [key for key in dict.fromkeys(keys) if key not in problems])
+        return keys, problems
+
+    def _encode(self, examples: Any, columns: dict[str, list], encoder: ImageEncoder) -> tuple[list, list, Any]:
+        if "image" not in examples.column_names:
+            raise InputError("The data has image ids and no paths. Say where they are, with --images or --features.")
+        keys, sources, problems = hash_images(examples, columns.get("image"))
+        if encoder.gives_pixels:
+            return keys, self._usable(keys, problems | unreadable(sources)), PixelSource(encoder, sources)
+        store = cache_for(encoder.identity, FeatureStore)
+        pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
+        problems |= unreadable(pending)
+        usable = self._usable(keys, problems)
+        encode_into(store, encoder, {key: source for key, source in pending.items() if key not in problems}, Origin)
+        return keys, usable, store
+
+    def _usable(self, keys: list[str], problems: dict[str, str]) -> list[int]:
         usable = [row for row, key in enumerate(keys) if key not in problems]
         outcome = f"{len(keys) - len(usable):,} questions about {len(problems):,} images"
         report_problems(list(problems.values()), self.skip_missing, outcome)
         if not usable:
             raise InputError("No question has a usable image.")
-        if encoder is not None and self.features is None:
-            pending = {key: source for key, source in pending.items() if key not in problems}
-            encode_into(store, encoder, pending, {key: key for key in pending})
-        questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions)
-        return questions.select(usable) if problems else questions
+        return usable
 
 
 def _holds_arrays(features: Mapping) -> bool:
@@ -121,74 +190,18 @@ def _holds_arrays(features: Mapping) -> bool:
 
 def _text_columns(examples: Any) -> dict[str, list]:
     """Python lists, in which equal texts are one object: most of VQA v2's 6.5 million answers are repeats."""
-    names = [name for name in examples.column_names if getattr(examples.features[name], "dtype", None) == "string"]
+    names = [name for name in ROLES if getattr(examples.features.get(name), "dtype", None) == "string"]
     columns: dict[str, list] = {name: [] for name in (*names, "answers")}
+    scored = {"answer_scores"} & set(examples.column_names)
     seen: dict[Any, Any] = {}
-    for batch in examples.select_columns(list(columns)).with_format("arrow").iter(20_000):
+    for batch in examples.select_columns([*columns, *scored]).with_format("arrow").iter(20_000):
         for name in names:
             columns[name] += [seen.setdefault(cell, cell) for cell in batch[name].to_pylist()]
         lists = batch["answers"].combine_chunks()
         coded = lists.flatten().dictionary_encode()
         texts = np.array([seen.setdefault(text, text) for text in coded.dictionary.to_pylist()], object)
         flat, ends = texts[coded.indices.to_numpy()].tolist(), lists.value_lengths().to_numpy().cumsum().tolist()
-        columns["answers"] += [tuple(flat[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        scores = batch["answer_scores"].to_pylist() if scored else [None] * len(ends)
+        spans = zip([0, *ends], ends, scores, strict=False)
+        columns["answers"] += [References.of(flat[start:end], own) for start, end, own in spans]
     return columns
-
-
-def match_features(columns: dict[str, list], features: Mapping[str, Regions]) -> tuple[list[str], dict[str, str]]:
-    """Each example's key in `features`, and a problem for each key that is not there."""
-    nothing = [None] * len(columns["question"])
-    pairs = list(zip(columns.get("image_id", nothing), columns.get("image", nothing), strict=True))
-    keys, problems = {}, {}
-    owners: dict[str, str] = {}
-    for image_id, path in dict.fromkeys(pairs):
-        if not (image_id or path):
-            raise InputError("Embedded images have no names to match to --features. Add an image_id column.")
-        names = [image_id] if image_id in features else _names_for(image_id, path)
-        key = keys[image_id, path] = next((name for name in names if name in features), names[0])
-        if key not in features:
-            problems[key] = f"{key}: no features"
-        elif image_id is None and owners.setdefault(key, path) != path:
-            raise collision(key, owners[key], path)
-    return [keys[pair] for pair in pairs], problems
-
-
-def _names_for(image_id: str | None, path: str | None) -> list[str]:
-    """What a feature file for this image may be called: `cat.npz` or `cat.jpg.npz`."""
-    names = [coco_id(image_id)] if image_id else []
-    for name in filter(None, (image_id, path)):
-        is_image = Path(name).suffix.lower() in IMAGE_SUFFIXES
-        names += [file_id(name), Path(name).name] if is_image else [Path(name).name, f"{name}.jpg", f"{name}.png"]
-    return names
-
-
-def _hash_images(examples: Any, columns: dict[str, list]) -> tuple[list[str], dict[str, Any], dict[str, str]]:
-    """Key each image by its content, so that a changed file is never served its old features."""
-    if "image" not in examples.column_names:
-        raise InputError("The data has image ids and no paths. Say where they are, with --images or --features.")
-    cells = columns.get("image") or undecoded_images(examples)
-    keys: list[str] = []
-    sources: dict[str, Any] = {}
-    problems = {}
-    by_path: dict[str, str] = {}
-    for row, cell in enumerate(progress(cells, "Hashing", "questions")):
-        cell = cell["image"] or {} if isinstance(cell, dict) else {"path": cell}
-        path = cell.get("path") or f"The image of row {row + 1}"
-        if cell.get("bytes"):
-            keys.append(digest_of(cell["bytes"]))
-            sources.setdefault(keys[-1], partial(lambda row: cells[row]["image"], row))
-            continue
-        if path not in by_path:
-            try:
-                by_path[path] = file_digest(path)
-                sources[by_path[path]] = path
-            except OSError as error:
-                by_path[path], problems[path] = path, f"{path}: {error.strerror}"
-        keys.append(by_path[path])
-    return keys, sources, problems
-
-
-def undecoded_images(examples: Any) -> Any:
-    from datasets import Image
-
-    return examples.select_columns(["image"]).cast_column("image", Image(decode=False))

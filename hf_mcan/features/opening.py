@@ -74,6 +74,18 @@ def _gqa_info(file: Path) -> Path | None:
     return next((file.with_name(name) for name in names if file.with_name(name).exists()), None)
 
 
+def _parts(regions: Mapping[str, Regions]) -> list[Any]:
+    return regions.maps if isinstance(regions, ChainMap) else [regions]
+
+
 def stores_in(regions: Mapping[str, Regions]) -> list[FeatureStore]:
-    parts = regions.maps if isinstance(regions, ChainMap) else [regions]
-    return [part for part in parts if isinstance(part, FeatureStore)]
+    return [part for part in _parts(regions) if isinstance(part, FeatureStore)]
+
+
+def file_holding(regions: Mapping[str, Regions], key: str) -> Path:
+    part = next(part for part in _parts(regions) if key in part)
+    return part.folder if isinstance(part, FeatureStore) else part.places[key][0]
+
+
+def encoder_settings_of(regions: Mapping[str, Regions]) -> dict | None:
+    return next((store.encoder_settings for store in stores_in(regions) if store.encoder_settings), None)

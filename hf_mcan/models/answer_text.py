@@ -1,7 +1,5 @@
 """What the answers' own text says about them. It needs image and text vectors from one space, as SigLIP's are."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -57,11 +55,18 @@ class AnswerText(nn.Module):
     def centred(self, answers: Tensor) -> Tensor:
         return unit_length(answers - self.text_centre)
 
-    def forward(self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, *visual: Any) -> Tensor:
-        """`visual` is the model's four inputs of that kind, in their order."""
+    def add_answers(self, vectors: Tensor | None, tokens: list[list[int]]) -> None:
+        """An answer with no vector gets nothing from the query."""
+        blank = self.vectors.new_zeros(len(tokens), self.vectors.shape[1])
+        self.vectors = torch.cat([self.vectors, blank if vectors is None else self.centred(vectors)])
+        if self.mentions is not None:
+            self.mentions.add_answers(tokens)
+
+    def forward(self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, whole_image: Tensor | None) -> Tensor:
         query = fused.new_zeros(1, self.vectors.shape[1]) if self.projection is None else self.projection(fused)
-        if self.gate is not None or self.verdict is not None:
-            image = self._whole_image(*visual)
+        if whole_image is not None:
+            image = (unit_length(whole_image.to(self.spread.dtype)) - self.image_centre) / self.spread
+            image = image * (whole_image != 0).any(1, keepdim=True)
         if self.gate is not None:
             query = query + (1 + self.gate(fused) + GATE_RATE * self.feature_gate(fused)) * image
         if self.mentions is None:
@@ -71,17 +76,3 @@ class AnswerText(nn.Module):
             subject = unit_length(mentioned * self.mentions.rarity @ self.vectors)
             query = query + self.verdict((subject * image).sum(-1, keepdim=True))
         return query @ self.vectors.T + self.mentions.gate(fused) * mentioned
-
-    def _whole_image(
-        self, features: Tensor, mask: Tensor | None, boxes: Tensor | None, image_index: Tensor | None
-    ) -> Tensor:
-        """For each question, the region with the largest box, so that the order of regions does not matter."""
-        if features.shape[1] == 0:
-            return torch.zeros_like(self.image_centre)
-        if boxes is None:
-            raise ValueError("This model finds the whole image among the regions by its box. Pass `visual_pos`.")
-        area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
-        real = torch.ones_like(area, dtype=torch.bool) if mask is None else mask.bool()
-        whole = features[torch.arange(area.shape[0], device=area.device), area.masked_fill(~real, -1).argmax(1)]
-        image = (unit_length(whole.to(self.spread.dtype)) - self.image_centre) / self.spread * real.any(1, keepdim=True)
-        return image if image_index is None else image[image_index]

@@ -1,14 +1,13 @@
-"""Multi-head attention on rows.
-
-On a GPU, and for narrow layers, it pads the rows and calls one kernel. On a CPU a wide layer goes through the examples
-one by one, which costs less than laying out their padding and attending to it.
-"""
+"""Multi-head attention on rows. `choose_path` picks the way, and benchmarks/attention.py measures each."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .dropout import dropout
 from .rows import Rows, masked_softmax
@@ -17,84 +16,112 @@ WIDE = 256
 MANY_ITEMS = 16  # for each example, on average
 
 
-def attend(
-    projected: Iterable[Tensor], queries: Rows, keys: Rows, heads: int, rate: float, keep_weights: bool
-) -> tuple[Tensor, Tensor | None]:
-    """From the rows of the query, key and value: the attended rows and, if asked, the weights.
+@dataclass(frozen=True)
+class AttentionOptions:
+    """`implementation` is the model's `attn_implementation`."""
 
-    The weights are (batch, heads, queries, keys), and `rate` is their dropout's.
-    """
-    layouts = zip(projected, (queries, keys, keys), strict=True)
-    query, key, value = (_split_heads(layout.pad(rows), heads) for rows, layout in layouts)
-    keep = keys.mask[:, None, None]
-    # On a CPU the fused kernel has no dropout, and its ONNX form is slower than this.
-    if keep_weights or (rate and query.is_cpu) or torch.jit.is_tracing():
-        weights = masked_softmax(query @ key.transpose(2, 3) * int(query.shape[-1]) ** -0.5, keep)
-        attended = dropout(weights, rate) @ value
-    else:
-        attended = F.scaled_dot_product_attention(query, key, value, keep, rate)
-    rows = queries.pack(attended.transpose(1, 2).flatten(2))
-    return rows, weights * queries.mask[:, None, :, None] if keep_weights else None
+    implementation: str = "sdpa"
+    keep_weights: bool = False
 
 
-def _split_heads(states: Tensor, heads: int) -> Tensor:
-    return states.view(states.shape[0], states.shape[1], heads, -1).transpose(1, 2)  # (batch, heads, items, head)
+DEFAULT_OPTIONS = AttentionOptions()
 
 
-def _goes_one_by_one(states: Tensor, rows: Rows) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return states.is_cpu and states.shape[1] >= WIDE and len(states) >= MANY_ITEMS * len(rows.mask)
+def choose_path(states: Tensor, rows: Rows, options: AttentionOptions) -> Literal["padded", "one by one"]:
+    """On a CPU a wide layer goes through the examples one by one, which costs less than attending to their padding."""
+    if options != DEFAULT_OPTIONS or rows.keeps_padding or torch.jit.is_tracing() or not states.is_cpu:
+        return "padded"
+    return "one by one" if states.shape[1] >= WIDE and len(states) >= MANY_ITEMS * len(rows.mask) else "padded"
 
 
-class SelfAttention(nn.Module):
+class Attention(nn.Module):
+    """What self-attention and guided attention share. Both return the attended rows and, if asked, the weights."""
+
+    is_causal = False
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.width, self.heads, self.dropout = width, heads, dropout
+
+    @property
+    def rate(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def attend(
+        self, projected: Iterable[Tensor], queries: Rows, keys: Rows, options: AttentionOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, Tensor | None]:
+        """From the rows of the query, key and value. The weights are (batch, heads, queries, keys)."""
+        layouts = zip(projected, (queries, keys, keys), strict=True)
+        query, key, value = (self._split_heads(layout.pad(rows)) for rows, layout in layouts)
+        keep, weights = keys.mask[:, None, None], None
+        if options.keep_weights:  # masked before they are used, so that the logits have a gradient with respect to them
+            weights = _weights(query, key, keep) * queries.mask[:, None, :, None]
+            attended = dropout(weights, self.rate) @ value
+        else:
+            attended = self._kernel(query, key, value, keep, options.implementation)
+        return queries.pack(attended.transpose(1, 2).flatten(2)), weights
+
+    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, implementation: str) -> Tensor:
+        if implementation not in ("eager", "sdpa"):  # one that the user gave to `AttentionInterface`
+            bias = None if keep is None else ~keep * query.new_tensor(torch.finfo(query.dtype).min)
+            function, scaling = ALL_ATTENTION_FUNCTIONS[implementation], query.shape[-1] ** -0.5
+            return function(self, query, key, value, bias, dropout=self.rate, scaling=scaling)[0].transpose(1, 2)
+        # On a CPU the fused kernel has no dropout, and its ONNX form is slower than the plain one.
+        if implementation == "eager" or (self.rate and query.is_cpu) or torch.jit.is_tracing():
+            return dropout(_weights(query, key, keep), self.rate) @ value
+        return F.scaled_dot_product_attention(query, key, value, keep, self.rate)
+
+    def _split_heads(self, states: Tensor) -> Tensor:
+        split = states.view(states.shape[0], states.shape[1], self.heads, -1)
+        return split.transpose(1, 2)  # (batch, heads, items, head)
+
+
+def _weights(query: Tensor, key: Tensor, keep: Tensor | None) -> Tensor:
+    scores = query @ key.transpose(2, 3) * int(query.shape[-1]) ** -0.5
+    return scores.softmax(-1) if keep is None else masked_softmax(scores, keep)
+
+
+class SelfAttention(Attention):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__(width, heads, dropout)
         self.qkv_proj = nn.Linear(width, 3 * width)
         self.o_proj = nn.Linear(width, width)
 
-    def forward(self, states: Tensor, rows: Rows, keep_weights: bool = False) -> tuple[Tensor, Tensor | None]:
-        rate = self.dropout if self.training else 0.0
+    def forward(
+        self, states: Tensor, rows: Rows, options: AttentionOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, Tensor | None]:
         projected = self.qkv_proj(states)
-        if not keep_weights and _goes_one_by_one(states, rows):
-            return self.o_proj(torch.cat([self._attend_one(one, rate) for one in projected.split(rows.counts)])), None
-        attended, weights = attend(projected.split(self.width, -1), rows, rows, self.heads, rate, keep_weights)
+        if choose_path(states, rows, options) == "one by one":
+            return self.o_proj(torch.cat([self._attend_one(one) for one in projected.split(rows.counts)])), None
+        attended, weights = self.attend(projected.split(self.width, -1), rows, rows, options)
         return self.o_proj(attended), weights
 
-    def _attend_one(self, projected: Tensor, rate: float) -> Tensor:
+    def _attend_one(self, projected: Tensor) -> Tensor:
         query, key, value = projected.view(len(projected), 3, 1, self.heads, -1).permute(1, 2, 3, 0, 4)
-        if rate:
-            attended = dropout((query @ key.mT * query.shape[-1] ** -0.5).softmax(-1), rate) @ value
-        else:
-            attended = F.scaled_dot_product_attention(query, key, value)
-        return attended.transpose(1, 2).reshape(-1, self.width)
+        return self._kernel(query, key, value, None, "sdpa").transpose(1, 2).reshape(-1, self.width)
 
 
-class GuidedAttention(nn.Module):
+class GuidedAttention(Attention):
     """Each region attends to the words of the question."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.width, self.heads, self.dropout = width, heads, dropout
+        super().__init__(width, heads, dropout)
         self.q_proj = nn.Linear(width, width)
         self.kv_proj = nn.Linear(width, 2 * width)
         self.o_proj = nn.Linear(width, width)
 
     def forward(
-        self, states: Tensor, rows: Rows, guide: Tensor, guide_rows: Rows, keep_weights: bool = False
+        self, states: Tensor, rows: Rows, guide: Tensor, guide_rows: Rows, options: AttentionOptions = DEFAULT_OPTIONS
     ) -> tuple[Tensor, Tensor | None]:
-        rate = self.dropout if self.training else 0.0
         key_value = self.kv_proj(guide)
-        # Folding reads the weights, and so would bypass an adapter or a quantised layer that stands in for them.
-        can_fold = not keep_weights and type(self.q_proj) is type(self.o_proj) is nn.Linear
-        if can_fold and _goes_one_by_one(states, rows) and 2 * len(guide) < len(states):
-            return self._folded(states, rows, key_value, guide_rows, rate), None
+        one_by_one = choose_path(states, rows, options) == "one by one" and 2 * len(guide) < len(states)
+        if one_by_one and _is_only_weights(self.q_proj) and _is_only_weights(self.o_proj):
+            return self._folded(states, rows, key_value, guide_rows), None
         projected = self.q_proj(states), *key_value.split(self.width, -1)
-        attended, weights = attend(projected, rows, guide_rows, self.heads, rate, keep_weights)
+        attended, weights = self.attend(projected, rows, guide_rows, options)
         return self.o_proj(attended), weights
 
-    def _folded(self, states: Tensor, rows: Rows, key_value: Tensor, guide_rows: Rows, rate: float) -> Tensor:
+    def _folded(self, states: Tensor, rows: Rows, key_value: Tensor, guide_rows: Rows) -> Tensor:
         """Apply the query and output projections to the few words, and not to the many regions."""
         heads, size = self.heads, self.width // self.heads
         key, value = key_value.view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, words, size)
@@ -109,5 +136,13 @@ class GuidedAttention(nn.Module):
         for regions, keys, shifts, values in zip(states.split(rows.counts), *examples, strict=True):
             scores = torch.addmm(shifts, keys, regions.T)  # (words * heads, regions)
             weights = scores.view(-1, heads * len(regions)).softmax(0).view_as(scores)
-            outputs.append(torch.addmm(self.o_proj.bias, dropout(weights, rate).T, values))
+            outputs.append(torch.addmm(self.o_proj.bias, dropout(weights, self.rate).T, values))
         return torch.cat(outputs)
+
+
+def _is_only_weights(layer: nn.Module) -> bool:
+    """Folding reads a layer's weights without calling it, which would bypass a hook, an adapter or a quantiser."""
+    everywhere = vars(nn.modules.module)
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    has_hooks = any(getattr(layer, kind) or everywhere[f"_global{kind}"] for kind in kinds)
+    return type(layer) is nn.Linear and "forward" not in vars(layer) and not has_hooks

@@ -1,11 +1,13 @@
 """The settings that every family has."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 from .pipeline import TASK, VQAPipeline, register_tasks
+from .refusals import ModelInputError
 
 FORMAT_VERSION = 1
 
@@ -19,6 +21,7 @@ class VQAConfig(PreTrainedConfig):
         word_dim: Width of a word vector. With a text encoder, it is that encoder's width.
         visual_feat_dim: Width of a region.
         text_encoder_config: The config of a pretrained text encoder that takes the word table's place.
+        image_blocks_config: The part of the image encoder that the model owns and trains; see `ImageBlocks`.
         freeze_words: Do not train the word table or the text encoder.
         standardize_features: Shift and scale the regions by statistics that are saved with the model.
         feature_noise: The standard deviation of noise that training adds to each image's regions.
@@ -29,6 +32,8 @@ class VQAConfig(PreTrainedConfig):
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
         logit_scale, logit_shift: The calibration, applied to every logit.
+        whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
+            Checkpoints that lack this field were trained so.
     """
 
     vocab_size: int = 20572
@@ -36,6 +41,7 @@ class VQAConfig(PreTrainedConfig):
     visual_feat_dim: int = 2048
     pad_token_id: int = 0
     text_encoder_config: dict | None = None
+    image_blocks_config: dict | None = None
     freeze_words: bool = False
     standardize_features: bool = False
     feature_noise: float | int = 0.0
@@ -46,6 +52,7 @@ class VQAConfig(PreTrainedConfig):
     loss: Literal["bce", "ce", "kl"] = "bce"
     logit_scale: float | int = 1.0
     logit_shift: float | int = 0.0
+    whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
 
     keys_to_ignore_at_inference = [
@@ -54,11 +61,13 @@ class VQAConfig(PreTrainedConfig):
         "text_attentions",
         "visual_attentions",
         "cross_attentions",
+        "text_hidden_states",
+        "visual_hidden_states",
     ]
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
-            raise ValueError(
+            raise ModelInputError(
                 f"This model has format version {self.format_version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade hf_mcan."
             )
@@ -71,6 +80,18 @@ class VQAConfig(PreTrainedConfig):
             kwargs.pop("custom_pipelines", None)
         super().__post_init__(**kwargs)
         self.label2id = {answer: index for index, answer in self.id2label.items()}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        return super().from_dict({"whole_by_box": True} | config_dict, **kwargs)
+
+    @property
+    def reads_whole_image(self) -> bool:
+        return (self.answer_prior or self.answer_mentions) and not self.blind
+
+    def name_answers(self, names: Sequence[str]) -> None:
+        self.id2label = dict(enumerate(names))
+        self.label2id = {name: index for index, name in enumerate(names)}
 
     def validate_sizes(self) -> None:
         for name, value in vars(self).items():

@@ -1,6 +1,7 @@
 """Small layers that several families share. They take plain sizes and know nothing of configs."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,16 @@ class WeightNormLinear(nn.Module):
         return F.linear(states, self.weight, self.bias)
 
 
+class LSTM(nn.LSTM):
+    """It stays out of a CPU's autocast, where oneDNN has no half-precision LSTM without AVX-512."""
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:  # type: ignore[override]
+        if not (input.is_cpu and torch.is_autocast_enabled("cpu")):
+            return super().forward(input, hx)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(input.to(self.get_parameter("weight_ih_l0").dtype), hx)
+
+
 class ZeroLinear(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -86,6 +97,24 @@ class Standardizer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std
+
+
+def with_rows(table: Tensor, row: Tensor, count: int) -> Tensor:
+    """The table with `count` copies of `row` after it."""
+    return torch.cat([table, row.expand(count, *table.shape[1:])]).detach()
+
+
+@torch.no_grad()
+def add_outputs(layer: nn.Linear | WeightNormLinear, count: int) -> None:
+    """Each new output starts as the mean of the others, with the lowest of their biases. The others do not move."""
+    if isinstance(layer, WeightNormLinear):
+        layer.direction = nn.Parameter(with_rows(before := layer.direction, before.mean(0), count))
+        layer.gain.copy_(layer.gain * layer.direction.norm() / before.norm())
+    else:
+        layer.weight = nn.Parameter(with_rows(layer.weight, layer.weight.mean(0), count))
+        layer.out_features += count
+    if layer.bias is not None:
+        layer.bias = nn.Parameter(with_rows(layer.bias, layer.bias.min(), count))
 
 
 def sum_runs(states: Tensor, length: int) -> Tensor:

@@ -5,7 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from .layers import ZeroLinear
+from .layers import ZeroLinear, with_rows
 
 MOST_TOKENS = 4  # a longer answer is never taken as mentioned
 NO_TOKEN = -1
@@ -37,6 +37,11 @@ class Mentions(nn.Module):
         self.tokens.copy_(token_table(answers))
         counts = self.find(input_ids, attention_mask).sum(0)
         self.rarity.copy_(((len(input_ids) + 1) / (counts + 1)).log())
+
+    def add_answers(self, answers: list[list[int]]) -> None:
+        self.tokens = torch.cat([self.tokens, token_table(answers)])
+        # A new answer has no say in the verdict, which would move the old answers' logits.
+        self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(answers))
 
     def find(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """(batch, answers), with 1 for a mention."""

@@ -3,17 +3,19 @@
 import math
 
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from .configuration_ban import BANConfig
 from .counter import MOST_OBJECTS, Counter
 from .dropout import Dropout
+from .inputs import Inputs
 from .layers import WeightNormLinear, sum_runs
-from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
+from .modeling_vqa import VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 
 
-class Factors(nn.Module):
+class Factors(GradientCheckpointingLayer):
     """The two sides of a low-rank bilinear product, each (batch, items, rank)."""
 
     def __init__(self, config: BANConfig) -> None:
@@ -61,26 +63,27 @@ class BANModel(VQAModel):
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
-        text = words.pack(self.gru(inputs.word_vectors)[0])
-        logits = self._attention_logits(text, inputs)  # (batch, glimpses, regions, words)
+        text = inputs.note_text(words.pack(self.gru(inputs.word_vectors)[0]))
+        visual = inputs.note_visual(inputs.features)
+        logits = self._attention_logits(text, words, visual, regions)  # (batch, glimpses, regions, words)
         real_pairs = regions.mask[:, None, :, None] & words.mask[:, None, None]
         maps = masked_softmax(logits.flatten(2), real_pairs.flatten(2)).view_as(logits)
 
         for glimpse, factors in enumerate(self.glimpses):
-            text_factors, visual_factors = factors(text, words, inputs.features, regions)
+            text_factors, visual_factors = factors(text, words, visual, regions)
             joint = (maps[:, glimpse].transpose(1, 2) @ visual_factors * text_factors).sum(1)
             update = self.updates[glimpse](self.dropout(sum_runs(joint, self.config.rank_factor)))
             if self.config.use_counter:
                 strongest = logits[:, glimpse].float().masked_fill(~words.mask[:, None], -1e4).amax(-1)
                 count = self.counter(strongest, inputs.need_boxes(), regions.mask)
                 update = update + self.count_updates[glimpse](count.to(update.dtype)).relu()
-            text = text + words.spread(update)
+            text = inputs.note_text(text + words.spread(update))
 
         fused = self.strong_dropout(self.fusion(words.pad(text).sum(1)).relu())
         return VQAModelOutput(fused, maps.sum(2), maps.sum(3), cross_attentions=(maps,))
 
-    def _attention_logits(self, text: Tensor, inputs: Inputs) -> Tensor:
-        text, visual = self.attention(text, inputs.words, inputs.features, inputs.regions)
+    def _attention_logits(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> Tensor:
+        text, visual = self.attention(text, words, visual, regions)
         weighted = text[:, None] * self.glimpse_weights.weight[:, None]  # (batch, glimpses, words, rank)
         logits = self.strong_dropout(visual) @ weighted.flatten(1, 2).transpose(1, 2)
         logits = logits.view(logits.shape[0], logits.shape[1], self.config.num_glimpses, -1).transpose(1, 2)

@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from .configuration_dcn import DCNConfig
 from .dropout import Dropout
-from .layers import AttentionPool, unit_length
-from .modeling_vqa import Inputs, VQAForAnswering, VQAModel, VQAPreTrainedModel
+from .inputs import Inputs
+from .layers import LSTM, AttentionPool, unit_length
+from .modeling_vqa import VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
+from .pretrained_vqa import VQAPreTrainedModel
 from .rows import Rows, masked_softmax
 
 
@@ -16,8 +19,8 @@ class BidirectionalLSTM(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.forwards = nn.LSTM(inputs, width, batch_first=True)
-        self.backwards = nn.LSTM(inputs, width, batch_first=True)
+        self.forwards = LSTM(inputs, width, batch_first=True)
+        self.backwards = LSTM(inputs, width, batch_first=True)
         self.initial_states = nn.Parameter(torch.empty(4, 1, 1, width))
 
     def reset_parameters(self) -> None:
@@ -34,7 +37,7 @@ class BidirectionalLSTM(nn.Module):
         return torch.cat([forwards, backwards[examples, mirror]], -1)
 
 
-class Side(nn.Module):
+class DenseBranch(nn.Module):
     """What a dense layer holds for one modality."""
 
     def __init__(self, config: DCNConfig) -> None:
@@ -60,23 +63,25 @@ class Side(nn.Module):
         return states + self.dropout(self.merge(torch.cat([states, attended], -1)).relu())
 
 
-class DenseLayer(nn.Module):
+class DenseLayer(GradientCheckpointingLayer):
     def __init__(self, config: DCNConfig) -> None:
         super().__init__()
         self.nulls = config.num_null_slots
         self.scale = (config.hidden_size / config.num_attention_heads) ** -0.5
-        self.text, self.visual = Side(config), Side(config)
+        self.text, self.visual = DenseBranch(config), DenseBranch(config)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor, Tensor]:
         text_values, text_keys, real_words = self.text.with_nulls(text, words)
         visual_values, visual_keys, real_regions = self.visual.with_nulls(visual, regions)
         scores = visual_keys * self.scale @ text_keys.transpose(2, 3)  # (batch, heads, regions, words)
         to_words = masked_softmax(scores[:, :, self.nulls :], real_words)
+        shown = to_words[..., self.nulls :] * regions.mask[:, None, :, None]
+        to_words = torch.cat([to_words[..., : self.nulls], shown], -1)  # so that gradients reach what is returned
         to_regions = masked_softmax(scores.transpose(2, 3)[:, :, self.nulls :], real_regions)
         return (
             self.text.update(text, words.pack(to_regions.mean(1) @ visual_values)),
             self.visual.update(visual, regions.pack(to_words.mean(1) @ text_values)),
-            to_words[..., self.nulls :] * regions.mask[:, None, :, None],
+            shown,
         )
 
 
@@ -119,11 +124,12 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
         states = self.lstms[1](self.lstm_dropout(self.lstms[0](inputs.word_vectors, words.mask)), words.mask)
-        text = self.text_proj(words.pack(torch.cat([inputs.word_vectors, states], -1)))
-        visual = unit_length(self.visual_proj(inputs.features))
+        text = inputs.note_text(self.text_proj(words.pack(torch.cat([inputs.word_vectors, states], -1))))
+        visual = inputs.note_visual(unit_length(self.visual_proj(inputs.features)))
         maps = []
         for layer in self.layers:
             text, visual, to_words = layer(text, words, visual, regions)
+            text, visual = inputs.note_text(text), inputs.note_visual(visual)
             maps.append(to_words)
         question, text_weights = self.text_pool.pool(text, text, words)
         image, visual_weights = self.visual_pool.pool(visual, visual, regions)

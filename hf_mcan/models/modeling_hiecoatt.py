@@ -3,13 +3,18 @@
 Each co-attention takes the rows of both sides and returns their weights, (batch, 1, words) and (batch, 1, regions).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import GradientCheckpointingLayer
 
 from .configuration_hiecoatt import HieCoAttConfig
 from .dropout import Dropout
-from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
+from .inputs import Inputs
+from .layers import LSTM
+from .modeling_vqa import VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 
@@ -18,7 +23,7 @@ def _scorer(width: int, dropout: float) -> nn.Module:
     return nn.Sequential(nn.Tanh(), Dropout(dropout), nn.Linear(width, 1, bias=False))  # a softmax ignores a bias
 
 
-class MaxCoAttention(nn.Module):
+class MaxCoAttention(GradientCheckpointingLayer):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.affinity_proj = nn.Linear(width, width)
@@ -63,7 +68,7 @@ class AlternatingStep(nn.Module):
         return rows.softmax(self.score(states))
 
 
-class AlternatingCoAttention(nn.Module):
+class AlternatingCoAttention(GradientCheckpointingLayer):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.summary_step = AlternatingStep(width, dropout, guided=False)
@@ -80,7 +85,11 @@ def _weighted_sum(weights: Tensor, items: Tensor, rows: Rows) -> Tensor:
     return (weights @ rows.pad(items))[:, 0]
 
 
-CO_ATTENTIONS = {"parallel": ParallelCoAttention, "parallel-max": MaxCoAttention, "alternating": AlternatingCoAttention}
+CO_ATTENTIONS: dict[str, Any] = {
+    "parallel": ParallelCoAttention,
+    "parallel-max": MaxCoAttention,
+    "alternating": AlternatingCoAttention,
+}
 
 
 class HieCoAttModel(VQAModel):
@@ -96,7 +105,7 @@ class HieCoAttModel(VQAModel):
         self.text_proj = nn.Identity() if config.word_dim == width else nn.Linear(config.word_dim, width)
         self.visual_proj = nn.Linear(config.visual_feat_dim, width)
         self.phrases = nn.ModuleList(nn.Linear(size * width, width) for size in (1, 2, 3))
-        self.lstm = nn.LSTM(width, width, num_layers=2, dropout=dropout, batch_first=True)
+        self.lstm = LSTM(width, width, num_layers=2, dropout=dropout, batch_first=True)
         self.co_attentions = nn.ModuleList(CO_ATTENTIONS[config.co_attention](width, dropout) for _ in range(3))
         sizes = [(width, width), (2 * width, width), (2 * width, config.fused_size)]
         self.answer_steps = nn.ModuleList(nn.Linear(*size) for size in sizes)
@@ -104,10 +113,10 @@ class HieCoAttModel(VQAModel):
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
-        visual = self.dropout(self.visual_proj(inputs.features).tanh())
-        word_level = self.dropout(self.text_proj(words.pack(inputs.word_vectors)).tanh())
-        phrase_level = self.dropout(self._phrases(word_level, words).tanh())
-        question_level = self.dropout(words.pack(self.lstm(words.pad(phrase_level))[0]))
+        visual = inputs.note_visual(self.dropout(self.visual_proj(inputs.features).tanh()))
+        word_level = inputs.note_text(self.dropout(self.text_proj(words.pack(inputs.word_vectors)).tanh()))
+        phrase_level = inputs.note_text(self.dropout(self._phrases(word_level, words).tanh()))
+        question_level = inputs.note_text(self.dropout(words.pack(self.lstm(words.pad(phrase_level))[0])))
 
         fused: list[Tensor] = []
         text_weights, visual_weights = [], []

@@ -1,20 +1,22 @@
 """Deep Modular Co-Attention Networks (Yu, Yu, Cui, Tao and Tian, CVPR 2019)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
-from .attention import GuidedAttention, SelfAttention
+from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
 from .dropout import Dropout
-from .layers import MLP, AttentionPool, SampleLayerNorm
-from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
+from .inputs import Inputs
+from .layers import LSTM, MLP, AttentionPool, SampleLayerNorm
+from .modeling_vqa import VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows
 
 
-class Residual(SampleLayerNorm):
+class AddAndNorm(SampleLayerNorm):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__(width)
         self.dropout = Dropout(dropout)
@@ -23,7 +25,7 @@ class Residual(SampleLayerNorm):
         return self(states + self.dropout(update))
 
 
-class Unit(nn.Module):
+class MCANLayer(GradientCheckpointingLayer):
     """The paper's SA, GA or SGA unit. SGA has one feed-forward step, as in the authors' code."""
 
     def __init__(self, config: MCANConfig, self_attention: bool, guided: bool) -> None:
@@ -31,27 +33,32 @@ class Unit(nn.Module):
         width, heads, dropout = config.hidden_size, config.num_attention_heads, config.dropout
         self.self_attention = SelfAttention(width, heads, dropout) if self_attention else None
         if self_attention:
-            self.self_norm = Residual(width, dropout)
+            self.self_norm = AddAndNorm(width, dropout)
+        self.guided_attention = GuidedAttention(width, heads, dropout) if guided else None
         if guided:
-            self.guided_attention = GuidedAttention(width, heads, dropout)
-            self.guided_norm = Residual(width, dropout)
+            self.guided_norm = AddAndNorm(width, dropout)
         self.mlp = MLP(width, config.intermediate_size or 4 * width, width, dropout)
-        self.mlp_norm = Residual(width, dropout)
+        self.mlp_norm = AddAndNorm(width, dropout)
 
-    def attend_to_self(self, states: Tensor, rows: Rows, keep_weights: bool) -> tuple[Tensor, Tensor | None]:
-        if self.self_attention is None:
-            return states, None
-        update, weights = self.self_attention(states, rows, keep_weights)
-        return self.self_norm.add(states, update), weights
-
-    def attend_to_guide(
-        self, states: Tensor, rows: Rows, guide: Tensor, guide_rows: Rows, keep_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        update, weights = self.guided_attention(states, rows, guide, guide_rows, keep_weights)
-        return self.guided_norm.add(states, update), weights
-
-    def feed_forward(self, states: Tensor) -> Tensor:
-        return self.mlp_norm.add(states, self.mlp(states))
+    def forward(
+        self,
+        states: Tensor,
+        rows: Rows,
+        guide: Tensor | None = None,
+        guide_rows: Rows | None = None,
+        image_index: Tensor | None = None,
+        options: AttentionOptions = DEFAULT_OPTIONS,
+    ) -> tuple[Tensor, Rows, Tensor | None, Tensor | None]:
+        """The new (rows, width) states with their layout, and any weights of self-attention and guided attention."""
+        self_weights = guided_weights = None
+        if self.self_attention is not None:
+            update, self_weights = self.self_attention(states, rows, options)
+            states = self.self_norm.add(states, update)
+        states, rows = rows.select(states, image_index)  # nothing so far depends on the question
+        if self.guided_attention is not None:
+            update, guided_weights = self.guided_attention(states, rows, guide, guide_rows, options)
+            states = self.guided_norm.add(states, update)
+        return self.mlp_norm.add(states, self.mlp(states)), rows, self_weights, guided_weights
 
 
 class Reduction(nn.Module):
@@ -69,6 +76,7 @@ class Reduction(nn.Module):
 
 class MCANModel(VQAModel):
     config_class = MCANConfig
+    layer_class: ClassVar[type[MCANLayer]] = MCANLayer
     shares_images = True
 
     def __init__(self, config: MCANConfig) -> None:
@@ -76,16 +84,16 @@ class MCANModel(VQAModel):
         width, depth = config.hidden_size, config.num_hidden_layers
         self.output_size = config.fused_size or 2 * width
         if config.question_encoder == "lstm":
-            self.lstm = nn.LSTM(config.word_dim, width, batch_first=True)
+            self.lstm = LSTM(config.word_dim, width, batch_first=True)
         else:
             self.text_proj = nn.Linear(config.word_dim, width)
         if config.use_boxes:
             self.box_proj = nn.Linear(5, config.box_dim)
         self.visual_proj = nn.Linear(config.visual_feat_dim + config.use_boxes * config.box_dim, width)
         text_depth = 0 if config.layer == "id-ga" else depth
-        self.text_layers: Any = nn.ModuleList(Unit(config, True, guided=False) for _ in range(text_depth))
+        self.text_layers: Any = nn.ModuleList(self.layer_class(config, True, guided=False) for _ in range(text_depth))
         self.visual_layers: Any = nn.ModuleList(
-            Unit(config, config.layer == "sa-sga", guided=True) for _ in range(depth)
+            self.layer_class(config, config.layer == "sa-sga", guided=True) for _ in range(depth)
         )
         self.text_pool = Reduction(config, self.output_size)
         self.visual_pool = Reduction(config, self.output_size)
@@ -95,28 +103,23 @@ class MCANModel(VQAModel):
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
         text_maps, visual_maps, cross_maps = [], [], []
+        options = AttentionOptions(self.config._attn_implementation, output_attentions)
 
-        text_states = self._embed_question(inputs)
+        text_states = inputs.note_text(self._embed_question(inputs))
         guides = []
-        for unit in self.text_layers:
-            text_states, weights = unit.attend_to_self(text_states, words, output_attentions)
-            text_states = unit.feed_forward(text_states)
-            guides.append(text_states)
+        for layer in self.text_layers:
+            text_states, _, weights, _ = layer(text_states, words, options=options)
+            guides.append(text_states := inputs.note_text(text_states))
             text_maps.append(weights)
         if self.config.cascade == "encoder-decoder" or not guides:
             guides = [text_states] * len(self.visual_layers)
 
-        visual_states = self._embed_image(inputs)
-        for depth, (unit, guide) in enumerate(zip(self.visual_layers, guides, strict=True)):
-            visual_states, weights = unit.attend_to_self(visual_states, regions, output_attentions)
-            if depth == 0 and inputs.image_index is not None:
-                # Nothing so far depends on the question, so it ran once for each image.
-                visual_states, regions = regions.select(visual_states, inputs.image_index)
-                weights = None if weights is None else weights[inputs.image_index]
+        visual_states, image_index = inputs.note_visual(self._embed_image(inputs)), inputs.image_index
+        for layer, guide in zip(self.visual_layers, guides, strict=True):
+            visual_states, regions, weights, guided = layer(visual_states, regions, guide, words, image_index, options)
+            visual_states, image_index = inputs.note_visual(visual_states), None
             visual_maps.append(weights)
-            visual_states, weights = unit.attend_to_guide(visual_states, regions, guide, words, output_attentions)
-            visual_states = unit.feed_forward(visual_states)
-            cross_maps.append(weights)
+            cross_maps.append(guided)
 
         question, text_weights = self.text_pool(text_states, words)
         image, visual_weights = self.visual_pool(visual_states, regions)

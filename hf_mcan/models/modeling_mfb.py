@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from .configuration_mfb import MFBConfig
 from .dropout import Dropout
-from .layers import AttentionPool, sum_runs, unit_length
-from .modeling_vqa import Inputs, VQAForAnswering, VQAModel
+from .inputs import Inputs
+from .layers import LSTM, AttentionPool, sum_runs, unit_length
+from .modeling_vqa import VQAForAnswering, VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows
 
 
-class Block(nn.Module):
+class BilinearBlock(GradientCheckpointingLayer):
     """Returns the power-normalised output, before its L2 norm, and the product that a next block takes."""
 
     def __init__(self, config: MFBConfig, visual_size: int) -> None:
@@ -40,22 +42,22 @@ class MFBModel(VQAModel):
         order = 2 if config.high_order else 1
         self.output_size = order * config.block_size
         self.dropout = Dropout(config.dropout)
-        self.lstm = nn.LSTM(config.word_dim, config.hidden_size, batch_first=True)
+        self.lstm = LSTM(config.word_dim, config.hidden_size, batch_first=True)
         self.text_pool = AttentionPool(config.hidden_size, config.pool_size, config.text_glimpses, config.dropout)
-        self.attention_block = Block(config, config.visual_feat_dim)
+        self.attention_block = BilinearBlock(config, config.visual_feat_dim)
         self.visual_pool = AttentionPool(config.block_size, config.pool_size, config.visual_glimpses, config.dropout)
         self.blocks = nn.ModuleList(
-            Block(config, config.visual_glimpses * config.visual_feat_dim) for _ in range(order)
+            BilinearBlock(config, config.visual_glimpses * config.visual_feat_dim) for _ in range(order)
         )
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
-        text = self.dropout(words.pack(self.lstm(self.dropout(inputs.word_vectors))[0]))
+        text = inputs.note_text(self.dropout(words.pack(self.lstm(self.dropout(inputs.word_vectors))[0])))
         question, text_weights = self.text_pool.pool(text, text, words)
         question = question.flatten(1)
 
-        visual = self.dropout(inputs.features)
+        visual = inputs.note_visual(self.dropout(inputs.features))
         keys, _ = self.attention_block(visual, question, regions)
         if self.config.openvqa_padding:
             keys = unit_length(keys.view(question.shape[0], -1)).view_as(keys)

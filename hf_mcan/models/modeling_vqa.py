@@ -1,87 +1,31 @@
 """What every family shares: the inputs, the answer head and the loss. A family supplies only `fuse`."""
 
-import inspect
-import shutil
-from collections.abc import Callable
+import copy
+import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import can_return_tuple
 
 from .answer_text import AnswerText
 from .configuration_vqa import VQAConfig
-from .layers import Standardizer
+from .image_blocks import ImageBlocks
+from .inputs import Inputs
+from .layers import Standardizer, add_outputs, with_rows
 from .onednn import fast_linear_layers
 from .outputs import VQAModelOutput, VQAOutput
+from .pretrained_vqa import VQAPreTrainedModel
+from .refusals import ModelInputError
 from .rows import Rows
 from .words import TextEncoder
 
 # OpenVQA pads every example to these sizes.
 OPENVQA_WORDS, OPENVQA_REGIONS = 14, 100
-
-
-@dataclass
-class Inputs:
-    """A batch as `fuse` gets it. Every question has at least one real word, and every image one real region."""
-
-    word_vectors: Tensor  # (batch, words, word_dim), padded on the right
-    words: Rows
-    features: Tensor  # (rows, visual_feat_dim)
-    regions: Rows
-    boxes: Tensor | None  # (images, regions, 4)
-    image_index: Tensor | None  # None unless the family sets `shares_images`
-
-    def need_boxes(self) -> Tensor:
-        if self.boxes is None:
-            raise ValueError("This model reads boxes, and the regions have none. Pass `visual_pos`.")
-        return self.boxes
-
-
-class VQAPreTrainedModel(PreTrainedModel):
-    base_model_prefix = "model"
-    input_modalities = ("image", "text")
-    _supports_sdpa = True
-    uploader: ClassVar[Callable | None] = None  # set by the package, which a checkpoint's own code lacks
-
-    def _init_weights(self, module: nn.Module) -> None:
-        # The papers' recipes rely on PyTorch's own initialisation.
-        if reset := getattr(module, "reset_parameters", None):
-            reset()
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(*args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model.base_model.freeze_as_configured()  # loading makes every weight trainable again
-        return loaded
-
-    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
-        """Also copy the model's code, for `trust_remote_code=True` where this package is not installed."""
-        source = Path(inspect.getfile(type(self.base_model)))
-        if is_main_process and source.parent == Path(__file__).parent:
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            for file in (source, *get_relative_import_files(source)):
-                shutil.copyfile(file, Path(save_directory, Path(file).name))
-        super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)
-
-    def push_to_hub(self, repo_id: str, processor: Any = None, **kwargs: Any) -> Any:
-        """Upload the model with a generated card, and with `processor` or the one saved beside it."""
-        if (uploader := VQAPreTrainedModel.uploader) is not None:
-            return uploader(self, repo_id, processor, **kwargs)
-        if processor is not None:
-            processor.push_to_hub(repo_id, **kwargs)
-        return super().push_to_hub(repo_id, **kwargs)
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: str = "AutoModel") -> None:
-        """Nothing to do: the code is always saved."""
+IGNORED_LABEL = -100
 
 
 class VQAModel(VQAPreTrainedModel):
@@ -93,23 +37,24 @@ class VQAModel(VQAPreTrainedModel):
 
     def __init__(self, config: VQAConfig) -> None:
         super().__init__(config)
-        self.words: nn.Module
+        self.words: Any
         if config.text_encoder_config is None:
             self.words = nn.Embedding(config.vocab_size, config.word_dim)
         else:
             self.words = TextEncoder(config.text_encoder_config, config.freeze_words)
+        self.image_blocks = ImageBlocks(config.image_blocks_config) if config.image_blocks_config else None
         self.standardizer = Standardizer(config.visual_feat_dim) if config.standardize_features else nn.Identity()
         self.freeze_as_configured()
 
     def freeze_as_configured(self) -> None:
         self.words.requires_grad_(not self.config.freeze_words)
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.words.model.get_input_embeddings() if isinstance(self.words, TextEncoder) else self.words
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         if isinstance(self.words, TextEncoder):
-            raise ValueError("A pretrained text encoder keeps its own vocabulary.")
+            raise ModelInputError("A pretrained text encoder keeps its own vocabulary.")
         self.words = value
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
@@ -118,7 +63,7 @@ class VQAModel(VQAPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         visual_feats: Tensor | None = None,
         visual_attention_mask: Tensor | None = None,
@@ -126,53 +71,107 @@ class VQAModel(VQAPreTrainedModel):
         image_index: Tensor | None = None,
         text_feats: Tensor | None = None,
         output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        whole_region: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> VQAModelOutput:
         """
         Args:
             input_ids: (batch, words), padded on the right.
             attention_mask: (batch, words); 1 means keep. By default, every id but the padding id.
-            visual_feats: (images, regions, visual_feat_dim).
+            visual_feats: (images, regions, visual_feat_dim). For a model that owns its image encoder's last blocks,
+                the states that enter the first of them.
             visual_attention_mask: (images, regions); 1 means keep. By default, every region.
             visual_pos: (images, regions, 4); box corners x1, y1, x2, y2, scaled to 0..1.
             image_index: (batch,); the image of each question. By default, question i has image i.
             text_feats: (batch, words, word_dim); a frozen text encoder's outputs, if they are already computed.
             output_attentions: Also return the weights on words and regions, and the attention maps.
+            output_hidden_states: Also return the words' and the regions' states at each step.
+            inputs_embeds: (batch, words, width); rows of `get_input_embeddings()`, in place of `input_ids`.
+            pixel_values: (images, 3, height, width), for a model that owns its whole image encoder.
+            whole_region: (images,); which region is the whole picture.
+            token_type_ids: Ignored: a question is one segment.
         """
+        input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds)
+        if self.image_blocks is not None:
+            (visual_feats, visual_pos), visual_attention_mask = self._own_regions(visual_feats, pixel_values), None
+            whole_region = input_ids.new_full(visual_feats.shape[:1], visual_feats.shape[1] - 1)
         if visual_feats is None:
-            raise ValueError("`visual_feats` is missing. Give the processor `images` or `regions`.")
+            frozen = "" if pixel_values is None else " This model's image encoder is frozen, and in its processor."
+            raise ModelInputError(f"`visual_feats` is missing.{frozen} Give the processor `images` or `regions`.")
         if not torch.jit.is_tracing():
             self._check_shapes(input_ids, visual_feats, image_index)
-        if attention_mask is None:
-            attention_mask = input_ids != self.config.pad_token_id
-        if visual_attention_mask is None:
-            visual_attention_mask = visual_feats.new_ones(visual_feats.shape[:2])
-
+        real = visual_feats.new_ones(visual_feats.shape[:2]) if visual_attention_mask is None else visual_attention_mask
+        whole_image = self._whole_image(visual_feats, real.bool(), visual_pos, whole_region, image_index)
         if self.config.blind:
-            visual_feats, visual_attention_mask = visual_feats[:, :1], torch.zeros_like(visual_attention_mask[:, :1])
+            visual_feats, real = visual_feats[:, :1], torch.zeros_like(real[:, :1])
             visual_pos = None if visual_pos is None else visual_pos[:, :1]
 
-        word_vectors, words = self._read_question(input_ids, attention_mask.bool(), text_feats)
-        features, regions, boxes = self._read_image(visual_feats, visual_attention_mask.bool(), visual_pos)
-        if image_index is not None and not self.shares_images:
+        maps = self.config.output_attentions if output_attentions is None else output_attentions
+        states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        word_vectors, words = self._read_question(input_ids, attention_mask.bool(), text_feats, inputs_embeds)
+        features, regions, boxes = self._read_image(visual_feats, real.bool(), visual_pos)
+        if image_index is not None and (maps or states or not self.shares_images):
             features, regions = regions.select(features, image_index)
             boxes, image_index = None if boxes is None else boxes[image_index], None
 
-        output_attentions = self.config.output_attentions if output_attentions is None else output_attentions
+        inputs = Inputs(word_vectors, words, features, regions, boxes, image_index, *([[], []] if states else []))
         with nullcontext() if self.training else fast_linear_layers(features.device):
-            output = self.fuse(Inputs(word_vectors, words, features, regions, boxes, image_index), output_attentions)
-        return output if output_attentions else VQAModelOutput(pooler_output=output.pooler_output)
+            output = self.fuse(inputs, maps)
+        fields: dict[str, Any] = dict(output) if maps else {"pooler_output": output.pooler_output}
+        if states:
+            fields["text_hidden_states"] = tuple(inputs.text_hidden_states or [word_vectors])
+            fields["visual_hidden_states"] = tuple(inputs.visual_hidden_states or [regions.pad(features)])
+        return VQAModelOutput(**fields, whole_image=whole_image)
+
+    def question_tokens(
+        self, input_ids: Tensor | None, attention_mask: Tensor | None, inputs_embeds: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids and their mask. Where only embeddings are given, each stands for its nearest token."""
+        if input_ids is None:
+            if inputs_embeds is None:
+                raise ModelInputError("Give `input_ids` or `inputs_embeds`.")
+            table = self.get_input_embeddings().weight.detach().float()
+            input_ids = torch.cdist(inputs_embeds.detach().float(), table[None]).argmin(-1)
+        return input_ids, input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
+
+    def _own_regions(self, states: Tensor | None, pixel_values: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert self.image_blocks is not None
+        name, given = ("pixel_values", pixel_values) if self.image_blocks.takes_pixels else ("visual_feats", states)
+        if given is None:
+            raise ModelInputError(f"This model owns part of its image encoder, and takes its processor's `{name}`.")
+        return self.image_blocks(given)
+
+    def _whole_image(
+        self, features: Tensor, real: Tensor, boxes: Tensor | None, row: Tensor | None, image_index: Tensor | None
+    ) -> Tensor | None:
+        """Each question's whole-picture vector, if the answer head reads it. Zero for an image with no regions."""
+        if not self.config.reads_whole_image:
+            return None
+        if features.shape[1] == 0:
+            whole = features.new_zeros(features.shape[0], features.shape[2])
+        else:
+            row = _largest_box(boxes, real) if row is None or self.config.whole_by_box else row.long()
+            whole = features[torch.arange(features.shape[0], device=features.device), row] * real.any(1, keepdim=True)
+        return whole if image_index is None else whole[image_index]
 
     def _check_shapes(self, input_ids: Tensor, visual_feats: Tensor, image_index: Tensor | None) -> None:
         if visual_feats.ndim != 3 or visual_feats.shape[-1] != self.config.visual_feat_dim:
-            raise ValueError(
+            raise ModelInputError(
                 f"This model takes `visual_feats` of shape (images, regions, {self.config.visual_feat_dim}), "
                 f"not {tuple(visual_feats.shape)}."
             )
         if image_index is None and len(visual_feats) != len(input_ids):
-            raise ValueError(f"Got {len(input_ids)} questions for {len(visual_feats)} images, and no `image_index`.")
+            raise ModelInputError(
+                f"Got {len(input_ids)} questions for {len(visual_feats)} images, and no `image_index`."
+            )
 
-    def _read_question(self, input_ids: Tensor, mask: Tensor, text_feats: Tensor | None) -> tuple[Tensor, Rows]:
-        padding_id = self.config.pad_token_id
+    def _read_question(
+        self, input_ids: Tensor, mask: Tensor, text_feats: Tensor | None, inputs_embeds: Tensor | None
+    ) -> tuple[Tensor, Rows]:
+        padding_id, given = self.config.pad_token_id, mask
         input_ids = input_ids.long().masked_fill(~mask, padding_id)
         if self._reads_padding:
             input_ids = _resize(input_ids, OPENVQA_WORDS, padding_id)
@@ -180,9 +179,14 @@ class VQAModel(VQAPreTrainedModel):
         elif input_ids.shape[1] == 0:
             input_ids, mask = _resize(input_ids, 1, padding_id), _resize(mask, 1)
         mask = _never_empty(mask)
+        if inputs_embeds is not None:
+            given, inputs_embeds = (_resize(one, input_ids.shape[1]) for one in (given, inputs_embeds))
+            inputs_embeds = torch.where(given[..., None], inputs_embeds, self.get_input_embeddings()(input_ids))
         if not isinstance(self.words, TextEncoder):
-            return self.words(input_ids), Rows(mask)
-        return self.words(input_ids, mask.long()) if text_feats is None else text_feats.to(self.dtype), Rows(mask)
+            return self.words(input_ids) if inputs_embeds is None else inputs_embeds, Rows(mask)
+        if text_feats is not None:
+            return text_feats.to(self.dtype), Rows(mask)
+        return self.words(input_ids, mask.long(), inputs_embeds), Rows(mask)
 
     def _read_image(self, features: Tensor, real: Tensor, boxes: Tensor | None) -> tuple[Tensor, Rows, Tensor | None]:
         if self._reads_padding or features.shape[1] == 0:
@@ -205,6 +209,14 @@ class VQAModel(VQAPreTrainedModel):
         return getattr(self.config, "openvqa_padding", False)
 
 
+def _largest_box(boxes: Tensor | None, real: Tensor) -> Tensor:
+    """What stands for the whole picture when the caller does not say."""
+    if boxes is None:
+        raise ModelInputError("This model reads the whole picture's region. Pass `whole_region` or `visual_pos`.")
+    area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    return area.masked_fill(~real, -1).argmax(1)
+
+
 def _never_empty(mask: Tensor) -> Tensor:
     """Let one padding item stand in where nothing is real, so that every softmax has something to weigh."""
     return torch.cat([mask[:, :1] | ~mask.any(1, keepdim=True), mask[:, 1:]], 1)
@@ -225,15 +237,56 @@ class VQAForAnswering(VQAPreTrainedModel):
     def __init__(self, config: VQAConfig) -> None:
         super().__init__(config)
         self.model = self.base_class(config)
-        self.classifier = self.classifier_class(self.model.output_size, config.num_labels)
-        reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
+        self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
+        reads_answers = config.answer_vectors or config.answer_mentions or config.reads_whole_image
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
         self.post_init()
+
+    def after_loading(self, resized: set[str]) -> None:
+        super().after_loading(resized)
+        config = self.config
+        config.name_answers([config.id2label[index] for index in range(config.num_labels)])
+        if any(name.startswith("classifier.") for name in resized):  # a new head, which nothing old describes
+            config.logit_scale, config.logit_shift = 1.0, 0.0
+            if self.answer_text is not None:
+                self.answer_text = None
+                config.answer_vectors = config.answer_prior = config.answer_mentions = False
+                warnings.warn(
+                    "The new answers have no text vectors, so answer_vectors, answer_prior and answer_mentions are "
+                    "now off. `hf-mcan train --from` adds answers and keeps them on.",
+                    stacklevel=1,
+                )
+
+    def add_answers(self, names: Sequence[str], vectors: Tensor | None, tokens: list[list[int]]) -> None:
+        """Add answers after the known ones, whose logits stay. `vectors` and `tokens` are for `answer_text`."""
+        self.config.name_answers([*(self.config.id2label[index] for index in range(self.config.num_labels)), *names])
+        add_outputs(self.classifier, len(names))
+        if self.answer_text is not None:
+            self.answer_text.add_answers(vectors, tokens)
+
+    def add_words(self, vocab_size: int, unknown_id: int) -> None:
+        """Lengthen the word table. New words start as the unknown word that they were, so no logit moves."""
+        table = self.get_input_embeddings()
+        table.weight = nn.Parameter(with_rows(table.weight, table.weight[unknown_id], vocab_size - len(table.weight)))
+        self.config.vocab_size = table.num_embeddings = vocab_size
+        self.model.freeze_as_configured()
+        if self.answer_text is not None and self.answer_text.mentions is not None:
+            self.answer_text.mentions.vocab_size = vocab_size
+
+    @classmethod
+    def starting_from(cls, old: "VQAForAnswering", config: VQAConfig) -> tuple[Self, list[str], list[str]]:
+        """A model with those of `old`'s weights that fit it. Also the names of those started afresh, and left."""
+        model, weights = cls(copy.deepcopy(config)), old.state_dict()
+        shapes = {name: value.shape for name, value in model.state_dict().items()}
+        if any(shapes.get(name, value.shape) != value.shape for name, value in weights.items()):
+            raise ModelInputError("Settings cannot change the shape of the model that is started from.")
+        fresh, left = model.load_state_dict(weights, strict=False)
+        return model, fresh, left
 
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         visual_feats: Tensor | None = None,
         visual_attention_mask: Tensor | None = None,
@@ -243,39 +296,46 @@ class VQAForAnswering(VQAPreTrainedModel):
         text_feats: Tensor | None = None,
         output_attentions: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        whole_region: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> VQAOutput:
         """Takes the inputs of `VQAModel.forward`, and these.
 
         Args:
-            labels: (batch, answers) soft targets. The loss is summed over answers and averaged over examples.
+            labels: (batch, answers) soft targets, or (batch,) indices of answers. The loss is summed over answers and
+                averaged over examples.
             num_items_in_batch: From `Trainer`: the label cells in the whole accumulated batch, on all processes.
         """
+        question = self.model.question_tokens(input_ids, attention_mask, inputs_embeds)
         visual = (visual_feats, visual_attention_mask, visual_pos, image_index)
-        output = self.model(input_ids, attention_mask, *visual, text_feats, output_attentions, return_dict=True)
+        wanted = (output_attentions, output_hidden_states)
+        output = self.model(
+            *question, *visual, text_feats, *wanted, inputs_embeds, pixel_values, whole_region, return_dict=True
+        )
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
-            mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
-            logits = logits + self.answer_text(output.pooler_output, input_ids, mask, *visual)
+            logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
+        loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)
+        extras = {name: value for name, value in output.items() if name not in ("pooler_output", "whole_image")}
+        return VQAOutput(loss=loss, logits=logits, **extras)
 
-        loss = None
-        if labels is not None:
-            examples = len(labels) if num_items_in_batch is None else num_items_in_batch / self.config.num_labels
-            loss = self._summed_loss(logits.float(), labels.float()) / examples
-        maps = {name: value for name, value in output.items() if name != "pooler_output"}
-        return VQAOutput(loss=loss, logits=logits, **maps)
-
-    def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
+        examples = None if cells is None else cells / self.config.num_labels
+        if labels.ndim == 1 and not labels.is_floating_point():
+            kept = labels != IGNORED_LABEL
+            logits, labels, examples = logits[kept], F.one_hot(labels[kept].long(), self.config.num_labels), cells
         if labels.shape != logits.shape:
-            raise ValueError(
-                f"`labels` must be soft targets of shape {tuple(logits.shape)}, not {tuple(labels.shape)}."
+            raise ModelInputError(
+                f"`labels` must be indices, or soft targets of shape {tuple(logits.shape)}, not {tuple(labels.shape)}."
             )
-        if self.config.loss == "bce":
-            return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        if self.config.loss == "kl":
-            return F.kl_div(logits.log_softmax(-1), labels, reduction="sum")
-        return F.cross_entropy(logits, labels, reduction="sum")
+        return LOSSES[self.config.loss](logits, labels.float()) / (
+            max(len(labels), 1) if examples is None else examples
+        )
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid() if self.config.loss == "bce" else logits.float().softmax(-1)
@@ -288,3 +348,10 @@ class VQAForAnswering(VQAPreTrainedModel):
             [{"score": score, "answer": names[index]} for score, index in zip(scores, indices, strict=True)]
             for scores, indices in zip(self.scores(logits).gather(1, best).tolist(), best.tolist(), strict=True)
         ]
+
+
+LOSSES = {
+    "bce": lambda logits, labels: F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"),
+    "kl": lambda logits, labels: F.kl_div(logits.log_softmax(-1), labels, reduction="sum"),
+    "ce": lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum"),
+}

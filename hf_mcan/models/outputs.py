@@ -1,4 +1,4 @@
-"""What the models return. Weights and maps are in the padded shape, and present only with `output_attentions=True`."""
+"""What the models return. Weights, maps and hidden states are in the padded shape, and present only on request."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,9 @@ class VQAModelOutput(ModelOutput):
         text_attentions: For each layer, the words' self-attention, (batch, heads, words, words).
         visual_attentions: For each layer, the regions' self-attention, (batch, heads, regions, regions).
         cross_attentions: For each layer, the attention of regions to words, (batch, heads, regions, words).
+        text_hidden_states: The words' states before the first layer and after each, (batch, words, width).
+        visual_hidden_states: The same for the regions, (batch, regions, width).
+        whole_image: The whole picture's region, (batch, visual_feat_dim), if the answer head reads it.
     """
 
     pooler_output: Tensor | None = None
@@ -24,11 +27,14 @@ class VQAModelOutput(ModelOutput):
     text_attentions: tuple[Tensor, ...] | None = None
     visual_attentions: tuple[Tensor, ...] | None = None
     cross_attentions: tuple[Tensor, ...] | None = None
+    text_hidden_states: tuple[Tensor, ...] | None = None
+    visual_hidden_states: tuple[Tensor, ...] | None = None
+    whole_image: Tensor | None = None
 
 
 @dataclass
 class VQAOutput(ModelOutput):
-    """The loss, the (batch, answers) logits, and the weights and maps of `VQAModelOutput`."""
+    """The loss, the (batch, answers) logits, and the weights, maps and states of `VQAModelOutput`."""
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -37,3 +43,5 @@ class VQAOutput(ModelOutput):
     text_attentions: tuple[Tensor, ...] | None = None
     visual_attentions: tuple[Tensor, ...] | None = None
     cross_attentions: tuple[Tensor, ...] | None = None
+    text_hidden_states: tuple[Tensor, ...] | None = None
+    visual_hidden_states: tuple[Tensor, ...] | None = None

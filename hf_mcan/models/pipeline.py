@@ -7,10 +7,12 @@ from typing import Any
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
 from .onednn import fast_linear_layers
+from .refusals import ModelInputError
 
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
 DEFAULT_BATCH_SIZE = 32
+UNSET: Any = object()
 
 
 class VQAPipeline(Pipeline):
@@ -18,7 +20,7 @@ class VQAPipeline(Pipeline):
 
     Call it with an image and a question; a dict with those two keys; a list, generator or data set of such dicts; or a
     list on either side. Two lists give every pair, with the questions as the outer loop. An image is a PIL image, a
-    path, a URL or ready-made regions.
+    path, a URL, base64 text or ready-made regions. `top_k=None` gives every answer.
     """
 
     _load_processor = True
@@ -32,7 +34,7 @@ class VQAPipeline(Pipeline):
         batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
         kwargs.pop("num_workers", None)
         if image is None:
-            raise ValueError("Give an image and a question.")
+            raise ModelInputError("Give an image and a question.")
         if question is None:
             pairs, single = ([image], True) if isinstance(image, Mapping) else (image, False)
         else:
@@ -40,7 +42,7 @@ class VQAPipeline(Pipeline):
             pairs = [{"image": one, "question": text} for text in questions for one in images]
             single = not (_is_many(image) or _is_many(question))
         if not _is_many(pairs):
-            raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
+            raise ModelInputError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
 
         preprocess, _, postprocess = self._sanitize_parameters(**kwargs)
         answers = self._answer(
@@ -56,16 +58,16 @@ class VQAPipeline(Pipeline):
             yield from self.run_single(batch, preprocess, {}, postprocess)
 
     def _sanitize_parameters(
-        self, top_k: int | None = None, timeout: float | None = None, padding: Any = None, truncation: Any = None
+        self, top_k: int | None = UNSET, timeout: float | None = None, padding: Any = None, truncation: Any = None
     ) -> tuple[dict, dict, dict]:
         """`padding` and `truncation` are accepted and change nothing: the model fixes both."""
-        if top_k is not None and top_k < 1:
-            raise ValueError(f"top_k must be at least 1, not {top_k}.")
-        return {} if timeout is None else {"timeout": timeout}, {}, {} if top_k is None else {"top_k": top_k}
+        if top_k not in (UNSET, None) and top_k < 1:
+            raise ModelInputError(f"top_k must be at least 1, not {top_k}.")
+        return {} if timeout is None else {"timeout": timeout}, {}, {} if top_k is UNSET else {"top_k": top_k}
 
     def preprocess(self, pairs: list[Mapping], timeout: float | None = None) -> Any:
         if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
-            raise ValueError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
+            raise ModelInputError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
         with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
@@ -74,8 +76,8 @@ class VQAPipeline(Pipeline):
     def _forward(self, inputs: Mapping) -> dict:
         return {"logits": self.model(**inputs, return_dict=True).logits}
 
-    def postprocess(self, outputs: dict, top_k: int = 5) -> list[list[dict]]:
-        return self.model.top_answers(outputs["logits"], top_k)
+    def postprocess(self, outputs: dict, top_k: int | None = 5) -> list[list[dict]]:
+        return self.model.top_answers(outputs["logits"], top_k or outputs["logits"].shape[-1])
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         # The inherited method leaves out the processor's settings.

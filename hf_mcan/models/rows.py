@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+PADDED_DEVICES = {"mps"}  # they keep a kernel for each shape, and packing makes many shapes
+
 
 class Rows:
     """Moves between a padded batch, (batch, items, ...), and its rows, (rows, ...).
 
-    Under `torch.compile` the padding stays among the rows, so that no shape depends on the data.
+    Under `torch.compile` and on `PADDED_DEVICES` the padding stays among the rows, so that no shape depends on the data.
     """
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask  # (batch, items); True where the item is real
         self.index: Tensor | None = None
-        if not torch.compiler.is_compiling():
+        self.keeps_padding = torch.compiler.is_compiling() or mask.device.type in PADDED_DEVICES
+        if not self.keeps_padding:
             index = mask.flatten().nonzero()[:, 0]
             if torch.jit.is_tracing() or len(index) < mask.numel():
                 self.index = index
@@ -45,7 +48,7 @@ class Rows:
             padded[self.index] = rows
             return padded.view(batch, items, rows.shape[-1])
         padded = rows.reshape(batch, items, rows.shape[-1])
-        return padded * self.mask[..., None] if torch.compiler.is_compiling() else padded
+        return padded * self.mask[..., None] if self.keeps_padding else padded
 
     def spread(self, per_example: Tensor) -> Tensor:
         """Give each row the vector of its example: (batch, width) to (rows, width)."""

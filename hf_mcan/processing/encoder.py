@@ -1,8 +1,9 @@
 """The frozen image encoder: its settings, which are saved, and its network, which loads on first use."""
 
+import json
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -14,13 +15,16 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
-from .networks import PixelsToRegions, native_settings
-from .pretrained import MODEL_FILES, folder_digest, loading, model_files
-from .regions import Regions
+from .backbones import BACKBONES, IMAGENET, UNLISTED, Backbone, backbone_for
+from .errors import InputError
+from .networks import FrozenBlocks, GridEncoder, Normalizer, PixelsToRegions
+from .pretrained import files_of, folder_digest, load_whole, loading, model_files
+from .regions import Pixels, Regions
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 DEFAULT_GRID = 3
 MAX_GRID, MAX_IMAGE_SIZE = 48, 2048
+ALL_BLOCKS = "all"
 
 
 @dataclass(eq=False)
@@ -32,6 +36,8 @@ class ImageEncoder:
         image_size: Pictures are resized to this square, uncropped, so that the regions cover all of them.
         grid: Cells on each side, or None for a detector.
         mean, std: The encoder's normalisation of pixels in 0..1.
+        tuned_blocks: How many of its last blocks belong to the model, or "all".
+        is_listed: It was made from a row of `BACKBONES`, which older settings may not have been.
     """
 
     name: str
@@ -42,35 +48,61 @@ class ImageEncoder:
     grid: int | None
     mean: list[float]
     std: list[float]
+    tuned_blocks: int | str = 0
+    is_listed: bool = False
     _where: dict[str, Any] = field(default_factory=dict, repr=False)
     _device: torch.device | str = field(default="cpu", repr=False)
     _network: nn.Module | None = field(default=None, repr=False)
 
     @classmethod
     def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = None) -> Self:
-        """Pin an encoder as it is now: SigLIP, DINOv2, ResNet, ViT, ConvNeXt and their like, or DETR."""
+        """Pin an encoder as it is now. Its architecture must have a row in `BACKBONES`."""
         is_local = Path(name).is_dir()
         name = str(Path(name).absolute() if is_local else name)
         with loading(name):
             folder = Path(cached_file(name, "config.json")).parent
-            model_type = PreTrainedConfig.get_config_dict(str(folder))[0].get("model_type", "")
+            config = PreTrainedConfig.get_config_dict(str(folder))[0]
             preprocessing = cached_file(name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False)
-        native_size, mean, std = native_settings(model_type, folder, preprocessing)
-        if model_type == "detr" and grid is not None:
-            raise ValueError(f"{name} detects objects, and has no grid to set.")
-        grid = None if model_type == "detr" else DEFAULT_GRID if grid is None else grid
+        backbone = backbone_for(model_type := config.get("model_type", ""))
+        native_size, mean, std = _native_settings(backbone, config.get("vision_config", config), preprocessing)
+        if backbone.detector and grid is not None:
+            raise InputError(f"{name} detects objects, and has no grid to set.")
+        grid = None if backbone.detector else DEFAULT_GRID if grid is None else grid
         image_size = native_size if image_size is None else image_size
         if not (grid is None or 1 <= grid <= MAX_GRID) or not 16 <= image_size <= MAX_IMAGE_SIZE:
-            raise ValueError(f"The grid must be 1 to {MAX_GRID}, and the image size 16 to {MAX_IMAGE_SIZE}.")
+            raise InputError(f"The grid must be 1 to {MAX_GRID}, and the image size 16 to {MAX_IMAGE_SIZE}.")
         revision = folder_digest(folder) if is_local else folder.name
-        return cls(name, revision, is_local, model_type, image_size, grid, mean, std)
+        return cls(name, revision, is_local, model_type, image_size, grid, mean, std, is_listed=True)
+
+    def with_tuned_blocks(self, count: int | str) -> Self:
+        """This encoder, cut before its last `count` blocks."""
+        backbone = self.backbone
+        if count == ALL_BLOCKS and not backbone.can_be_tuned_whole:
+            raise InputError(f"A {self.model_type} encoder cannot be tuned whole.")
+        if count not in (0, ALL_BLOCKS):
+            if not backbone.parts:
+                other = f" Set tuned_blocks={ALL_BLOCKS}." * backbone.can_be_tuned_whole
+                raise InputError(f"The last blocks of a {self.model_type} encoder cannot be tuned alone.{other}")
+            depth = len(self.grid_encoder().model.get_submodule(backbone.parts["blocks"]))
+            if not (isinstance(count, int) and 0 < count <= depth):
+                raise InputError(f"tuned_blocks is 0 to {depth}, or {ALL_BLOCKS!r}, not {count!r}.")
+        return replace(self, tuned_blocks=count, _network=None)
+
+    @property
+    def backbone(self) -> Backbone:
+        return backbone_for(self.model_type) if self.is_listed else BACKBONES.get(self.model_type, UNLISTED)
+
+    @property
+    def gives_pixels(self) -> bool:
+        return self.tuned_blocks == ALL_BLOCKS
 
     @property
     def identity(self) -> str:
         """Everything that the features depend on. A folder counts by its content, wherever it is."""
         name = f"a local {self.model_type} encoder" if self.is_local else self.name
         layout = f"{self.grid}x{self.grid} grid" if self.grid else "detections"
-        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout})"
+        cut = f", {self.tuned_blocks} blocks tuned" if self.tuned_blocks else ""
+        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout}{cut})"
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -89,13 +121,13 @@ class ImageEncoder:
         """A local encoder's files, checked against their digest."""
         folder = Path(self.name)
         if self._where:
-            for name in MODEL_FILES:
-                if file := cached_file(filename=name, **self._where, _raise_exceptions_for_missing_entries=False):
-                    folder = Path(file).parent
+            where = self._where | {"_raise_exceptions_for_missing_entries": False}
+            files = model_files(lambda name: (file := cached_file(filename=name, **where)) and Path(file))
+            folder = files[0].parent if files else folder
         if not folder.is_dir():
             raise OSError(f"The image encoder's folder {folder} is gone.")
         if (digest := folder_digest(folder)) != self.revision:
-            raise ValueError(f"The encoder in {folder} has changed: its digest was {self.revision} and is {digest}.")
+            raise InputError(f"The encoder in {folder} has changed: its digest was {self.revision} and is {digest}.")
         return folder
 
     def source(self) -> tuple[str, dict[str, Any]]:
@@ -105,18 +137,40 @@ class ImageEncoder:
     def copy_to(self, target: Path) -> None:
         if (folder := self._folder()).resolve() != target.resolve():
             target.mkdir(parents=True, exist_ok=True)
-            for file in model_files(folder):
+            for file in files_of(folder):
                 shutil.copyfile(file, target / file.name)
+
+    def grid_encoder(self) -> GridEncoder:
+        """All of the pretrained network, loaded afresh."""
+        name, hub = self.source()
+        # Loading must not move a training run's random numbers, which would make results depend on the cache.
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return GridEncoder(load_whole(self.backbone.network, name, **hub), self.backbone, self.grid or 1).eval()
+
+    @property
+    def normalizer(self) -> Normalizer:
+        return Normalizer(self.mean, self.std)
 
     @property
     def network(self) -> nn.Module:
-        """Takes (batch, size, size, 3) bytes; returns features and boxes."""
+        """The frozen part. Takes (batch, size, size, 3) bytes; returns features and boxes."""
         if self._network is None:
-            name, hub = self.source()
-            # Loading must not move a training run's random numbers, which would make results depend on the cache.
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._network = PixelsToRegions(name, self.model_type, self.grid, self.mean, self.std, hub).eval()
+                self._network = PixelsToRegions(self.normalizer, self._frozen_part()).eval()
         return self._network.to(self._device)
+
+    def _frozen_part(self) -> nn.Module:
+        if self.backbone.detector:
+            name, hub = self.source()
+            return self.backbone.detector(name, **hub)
+        whole = self.grid_encoder()
+        if not self.tuned_blocks:
+            return whole
+        return FrozenBlocks(whole.model, whole.backbone, whole.grid, int(self.tuned_blocks))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._device)
 
     def to(self, device: torch.device | str) -> Self:
         self._device = device
@@ -125,12 +179,25 @@ class ImageEncoder:
     def resize(self, picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC))
 
-    def encode(self, pixels: Iterable[np.ndarray]) -> Iterator[Regions]:
-        """Regions for each of the `resize`d pictures."""
-        batch_pixels = 224**2 * (8 if torch.device(self._device).type == "cpu" else 64)
+    def encode(self, pixels: Iterable[np.ndarray]) -> Iterator[Any]:
+        """For each of the `resize`d pictures, its `Regions`, or its `Pixels` if nothing is frozen."""
+        if self.gives_pixels:
+            yield from (Pixels(picture, self.identity) for picture in pixels)
+            return
+        batch_pixels = 224**2 * (8 if self.device.type == "cpu" else 64)
+        grid = (self.grid, self.grid) if self.grid and not self.tuned_blocks else None
         pictures = iter(pixels)
         while batch := list(islice(pictures, max(1, batch_pixels // self.image_size**2))):
             with torch.inference_mode():
                 outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device))
             for features, boxes in zip(*outputs, strict=True):
-                yield Regions(features, boxes, (self.grid, self.grid) if self.grid else None, self.identity)
+                yield Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
+
+
+def _native_settings(backbone: Backbone, config: dict, preprocessing: str | None) -> tuple[int, list, list]:
+    """The image size, mean and standard deviation that a model was trained with."""
+    saved = json.loads(Path(preprocessing).read_text(encoding="utf-8")) if preprocessing else {}
+    settings = backbone.preprocessing(config) | {name: value for name, value in saved.items() if value is not None}
+    size = backbone.size or settings.get("crop_size") or settings.get("size") or config.get("image_size", 224)
+    size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+    return size, settings.get("image_mean", IMAGENET[0]), settings.get("image_std", IMAGENET[1])

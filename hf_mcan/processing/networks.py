@@ -1,43 +1,15 @@
-"""Pretrained vision models as one kind of module: pixels in, regions out."""
+"""Any backbone as one kind of module: pixels in, regions out."""
 
-import json
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, CLIPVisionModel, SiglipVisionModel
 
-from .detector import Detector
-from .pretrained import load_whole
-from .regions import grid_boxes
-
-VISION_TOWERS = {"siglip": SiglipVisionModel, "clip": CLIPVisionModel}
-DETECTOR_SIZE = 512
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
-
-def _family(model_type: str) -> str:
-    return model_type.removesuffix("_vision_model")
-
-
-def native_settings(model_type: str, folder: Path, preprocessing: str | None) -> tuple[int, list[float], list[float]]:
-    """The image size, mean and standard deviation that a model was trained with."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    settings = json.loads(Path(preprocessing).read_text(encoding="utf-8")) if preprocessing else {}
-    config = config.get("vision_config", config)
-    if not {"image_size", "patch_size", "num_channels"} & config.keys() and model_type != "detr":
-        raise ValueError(f"The encoder is a {model_type!r} model, which does not take images.")
-    size = settings.get("crop_size") or settings.get("size") or config.get("image_size", 224)
-    size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
-    mean, std = ([0.5] * 3, [0.5] * 3) if _family(model_type) == "siglip" else (IMAGENET_MEAN, IMAGENET_STD)
-    return (
-        DETECTOR_SIZE if model_type == "detr" else size,
-        settings.get("image_mean", mean),
-        settings.get("image_std", std),
-    )
+from .backbones import Backbone
+from .errors import InputError
+from .regions import boxes_with_whole
 
 
 class GridEncoder(nn.Module):
@@ -45,49 +17,81 @@ class GridEncoder(nn.Module):
 
     boxes: Tensor
 
-    def __init__(self, name: str, model_type: str, grid: int, hub: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, backbone: Backbone, grid: int) -> None:
         super().__init__()
-        self.grid, self.family = grid, _family(model_type)
-        self.model = load_whole(VISION_TOWERS.get(self.family, AutoModel), name, **hub)
-        self.register_buffer("boxes", torch.from_numpy(np.concatenate([grid_boxes(grid, grid), grid_boxes(1, 1)])))
+        self.model: Any = model
+        self.backbone, self.grid = backbone, grid
+        self.register_buffer("boxes", torch.from_numpy(boxes_with_whole(grid)))
+
+    def keywords(self, size: int) -> dict[str, Any]:
+        resized = self.backbone.interpolates and size != self.model.config.image_size
+        return {"interpolate_pos_encoding": True} if resized else {}
+
+    def tokens(self, pixel_values: Tensor) -> tuple[Tensor, int, Tensor | None]:
+        """The (batch, tokens, width) states, how many come before the patches, and any pooled vector to be used."""
+        states, pooled = self.backbone.run(self.model, pixel_values, **self.keywords(int(pixel_values.shape[-1])))
+        pooled = pooled if self.backbone.pooled else None
+        if states.ndim == 4:  # a convolutional map
+            return states.flatten(2).transpose(1, 2), 0, pooled
+        return states, self.backbone.leading(self.model, int(states.shape[1])), pooled
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-        size = int(pixel_values.shape[-1])
-        resizable = self.family in ("siglip", "clip", "vit") and size != self.model.config.image_size
-        output = self.model(pixel_values=pixel_values, **({"interpolate_pos_encoding": True} if resizable else {}))
-        states = output.last_hidden_state
-        if states.ndim == 4:  # a convolutional map
-            patches = states.flatten(2).transpose(1, 2)
-        else:  # any class and register tokens come first
-            patches = states[:, -(math.isqrt(int(states.shape[1])) ** 2) :]
-        shares = _cell_shares(math.isqrt(int(patches.shape[1])), self.grid).to(patches.device)  # (cells, patches)
-        if self.family == "siglip" and output.pooler_output is not None:
-            whole = output.pooler_output
-        else:
-            whole = patches.mean(1) if states.shape[1] == patches.shape[1] or states.ndim == 4 else states[:, 0]
-        features = torch.cat([shares @ patches, whole[:, None]], 1)
+        states, leading, whole = self.tokens(pixel_values)
+        patches = states[:, leading:]
+        if whole is None:
+            whole = states[:, 0] if leading else patches.mean(1)
+        features = torch.cat([cell_shares(int(patches.shape[1]), self.grid).to(patches) @ patches, whole[:, None]], 1)
         return features, self.boxes.expand(features.shape[0], -1, -1)
 
 
-def _cell_shares(side: int, grid: int) -> Tensor:
-    """How much of each cell each patch covers."""
+class FrozenBlocks(GridEncoder):
+    """An encoder less its last blocks, which a model owns. It gives the states that enter them, with empty boxes."""
+
+    def __init__(self, model: nn.Module, backbone: Backbone, grid: int, tuned_blocks: int) -> None:
+        super().__init__(model, backbone, grid)
+        del self.model.get_submodule(backbone.parts["blocks"])[-tuned_blocks:]
+        for name in backbone.parts.keys() - {"blocks"}:
+            self.model.set_submodule(backbone.parts[name], _Skipped())
+
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.tokens(pixel_values)[0]
+        return states, states.new_zeros(states.shape[0], states.shape[1], 4)
+
+
+class _Skipped(nn.Module):
+    def forward(self, states: Tensor, *_: Any) -> Tensor:
+        return states
+
+
+def cell_shares(patches: int, grid: int) -> Tensor:
+    """(cells, patches): how much of each cell each patch covers."""
+    if (side := math.isqrt(patches)) ** 2 != patches:
+        raise InputError(f"The encoder gives {patches} patches, which do not make a square.")
     patch_edges, cell_edges = np.linspace(0, 1, side + 1), np.linspace(0, 1, grid + 1)[:, None]
     overlap = np.minimum(cell_edges[1:], patch_edges[1:]) - np.maximum(cell_edges[:-1], patch_edges[:-1])
     shares = overlap.clip(min=0) * grid
     return torch.from_numpy(np.kron(shares, shares)).float()
 
 
-class PixelsToRegions(nn.Module):
+class Normalizer(nn.Module):
+    """(batch, size, size, 3) bytes to `pixel_values`."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(
-        self, name: str, model_type: str, grid: int | None, mean: list[float], std: list[float], hub: dict[str, Any]
-    ) -> None:
+    def __init__(self, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.encoder = Detector(name, **hub) if grid is None else GridEncoder(name, model_type, grid, hub)
         self.register_buffer("mean", torch.tensor(mean))
         self.register_buffer("std", torch.tensor(std))
 
+    def forward(self, pixels: Tensor) -> Tensor:
+        return ((pixels.float() / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
+
+
+class PixelsToRegions(nn.Module):
+    def __init__(self, normalizer: Normalizer, encoder: nn.Module) -> None:
+        super().__init__()
+        self.normalizer, self.encoder = normalizer, encoder
+
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encoder(((pixels.float() / 255 - self.mean) / self.std).permute(0, 3, 1, 2))
+        return self.encoder(self.normalizer(pixels))

@@ -1,7 +1,9 @@
 """Reads a picture as a person sees it."""
 
+import base64
 import io
 import os
+import re
 import warnings
 from typing import Any
 
@@ -9,21 +11,30 @@ import numpy as np
 from huggingface_hub import get_session
 from PIL import Image, ImageOps
 
+from .errors import InputError
+
 MAX_PIXELS = 120_000_000
 SENSOR_DEPTHS = (8, 10, 12, 14, 16)
+BASE64 = re.compile(r"(data:[^,]{0,100};base64,)?([A-Za-z0-9+/\r\n]{32,})={0,2}\s*")
+LONGEST_PATH = 4096
 
 
 def read_picture(source: Any, timeout: float | None = None) -> Image.Image:
-    """Return an upright 8-bit RGB image from a path, URL, bytes, array or PIL image."""
-    name = str(source) if isinstance(source, str | os.PathLike) else "in memory"
+    """Return an upright 8-bit RGB image from a path, URL, base64 text, bytes, array or PIL image."""
+    if isinstance(source, str) and (content := decoded_picture(source)) is not None:
+        source = content
+    name = str(source)[:300] if isinstance(source, str | os.PathLike) else "in memory"
     if isinstance(source, dict):  # an undecoded image of a data set
         return read_picture(source.get("bytes") or source.get("path"), timeout)
     if isinstance(source, str) and source.startswith(("http://", "https://")):
-        source = get_session().get(source, timeout=timeout, follow_redirects=True).raise_for_status().content
+        try:
+            source = get_session().get(source, timeout=timeout, follow_redirects=True).raise_for_status().content
+        except Exception as error:  # the HTTP library, and so its errors, differ between versions of `huggingface_hub`
+            raise InputError(f"Cannot download the image {name}: {error}") from error
     if isinstance(source, np.ndarray):
         source = Image.fromarray(source)
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
-        raise ValueError(f"An image is a path, a URL, bytes, an array or a PIL image, not {type(source).__name__}.")
+        raise InputError(f"An image is a path, a URL, bytes, an array or a PIL image, not {type(source).__name__}.")
     try:
         if isinstance(source, Image.Image):
             return _as_seen(source)
@@ -32,15 +43,32 @@ def read_picture(source: Any, timeout: float | None = None) -> Image.Image:
             with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
                 return _as_seen(picture)
     except Image.DecompressionBombError as error:
-        raise ValueError(f"Cannot read the image {name}: too many pixels; the limit is {MAX_PIXELS:,}") from error
+        raise InputError(f"Cannot read the image {name}: too many pixels; the limit is {MAX_PIXELS:,}") from error
     except (OSError, ValueError, SyntaxError) as error:
         cause = "it is not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise ValueError(f"Cannot read the image {name}: {cause}") from error
+        cause = getattr(cause, "strerror", None) or cause  # which does not repeat the name
+        raise InputError(f"Cannot read the image {name}: {cause}") from error
+
+
+def decoded_picture(text: str) -> bytes | None:
+    """The bytes of a `data:` address or of base64 text, or None for anything that may be a path."""
+    found = BASE64.fullmatch(text)
+    if not found or (not found[1] and os.path.lexists(text)):
+        return None
+    content = base64.b64decode((digits := "".join(found[2].split())) + "A" * (len(digits) % 4 == 1) + "==")
+    return content if found[1] or len(text) > LONGEST_PATH or _is_picture(content) else None
+
+
+def _is_picture(content: bytes) -> bool:
+    try:
+        return bool(Image.open(io.BytesIO(content)).format)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _as_seen(picture: Image.Image) -> Image.Image:
     if picture.width * picture.height > MAX_PIXELS:
-        raise ValueError(f"it has {picture.width:,} x {picture.height:,} pixels; the limit is {MAX_PIXELS:,}")
+        raise InputError(f"it has {picture.width:,} x {picture.height:,} pixels; the limit is {MAX_PIXELS:,}")
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):
         picture = _to_eight_bits(np.asarray(picture))

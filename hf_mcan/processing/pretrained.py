@@ -1,19 +1,23 @@
 """Loading part of a pretrained model, quietly and wholly."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from safetensors import SafetensorError
 from transformers.utils import logging
 
-# The tokenizer is SigLIP's, which fine-tuning needs for new answers.
-MODEL_FILES = (
-    *("model.safetensors", "preprocessor_config.json", "config.json"),
-    *("tokenizer_config.json", "tokenizer.json", "spiece.model"),
-)
+from .errors import InputError
+
+# In the order in which `transformers` looks for them.
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# The tokenizer is a text tower's, which fine-tuning needs for new answers.
+OTHER_FILES = ("preprocessor_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "spiece.model")
 
 
 @contextmanager
@@ -23,33 +27,47 @@ def loading(name: str | None) -> Iterator[None]:
     logging.set_verbosity_error()
     try:
         yield
+    except InputError:
+        raise
     except OSError as error:
         raise OSError(
             f"Cannot load the encoder {name}: it is not a model folder, not in the local cache, and could not be "
             f"downloaded. Check its name and the network, or give its folder. ({str(error).splitlines()[0]})"
         ) from error
+    except (ImportError, ValueError, SafetensorError) as error:  # a library that it needs, or its files' content
+        raise InputError(f"Cannot load the encoder {name}: {' '.join(str(error).split())}") from error
     finally:
         logging.set_verbosity(verbosity)
 
 
 def load_whole(model_class: Any, name: str | None, **kwargs: Any) -> Any:
-    """Load in fp32, and refuse to fill gaps with random weights."""
+    """Load in fp32, and refuse to fill gaps with random weights. The class may be given by its name."""
+    model_class = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
     with loading(name):
         model, report = model_class.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **kwargs
         )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise ValueError(f"The encoder {name} lacks {len(missing)} weights, such as {missing[0]}.")
+        raise InputError(f"The encoder {name} lacks {len(missing)} weights, such as {missing[0]}.")
     return model
 
 
-def model_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.name in MODEL_FILES)
+def model_files(find: Callable[[str], Path | None]) -> list[Path]:
+    """The files that loading reads. `find` gives the one of a name, if there is one."""
+    weights = next(filter(None, map(find, WEIGHTS)), None)
+    shards = set()
+    if weights is not None and weights.suffix == ".json":
+        shards = {Path(name).name for name in json.loads(weights.read_text(encoding="utf-8"))["weight_map"].values()}
+    return sorted(filter(None, (weights, *map(find, (*shards, *OTHER_FILES)))))
+
+
+def files_of(folder: Path) -> list[Path]:
+    return model_files(lambda name: folder / name if (folder / name).is_file() else None)
 
 
 def folder_digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for file in model_files(folder):
+    for file in files_of(folder):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()[:40]

@@ -4,7 +4,7 @@ import inspect
 import json
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from transformers import BatchFeature, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .encoder import ImageEncoder
+from .errors import InputError
 from .pictures import read_picture
 from .regions import Regions
 
@@ -61,13 +62,23 @@ class MCANProcessor(ProcessorMixin):
         share_images: bool = False,
         padding: Any = True,
         truncation: Any = True,
+        max_length: int | None = None,
     ) -> BatchFeature:
         """Give one image for each question, or one for all. Questions are always padded and truncated.
 
-        With `share_images`, an image that is repeated appears once, and `image_index` says whose it is.
+        Args:
+            images: Or an example, or a batch of them, as `datasets.Dataset.map` gives it.
+            share_images: An image that is repeated appears once, and `image_index` says whose it is.
+            padding: With "max_length", pad every question to `max_length`, and not to the longest.
+            max_length: Cut questions here, in place of `max_question_length`.
         """
+        if text is None and isinstance(images, Mapping) and "question" in images:
+            options = {"return_tensors": return_tensors, "padding": padding, "max_length": max_length}
+            inputs = self(images["image"], images["question"], **options)
+            is_one = isinstance(images["question"], str)
+            return BatchFeature({name: value[0] for name, value in inputs.items()}) if is_one else inputs
         if text is None or (images is None) == (regions is None):
-            raise ValueError("Give `text`, and either `images` or `regions`.")
+            raise InputError("Give `text`, and either `images` or `regions`.")
         questions = [text] if isinstance(text, str) else list(text)
         if regions is None:
             regions = self.to_regions(images if isinstance(images, list | tuple) else [images])
@@ -75,9 +86,9 @@ class MCANProcessor(ProcessorMixin):
             regions = [regions]
         regions = list(regions) * (len(questions) if len(regions) == 1 else 1)
         if len(regions) != len(questions) or not questions:
-            raise ValueError(f"Got {len(questions)} questions for {len(regions)} images.")
+            raise InputError(f"Got {len(questions)} questions for {len(regions)} images.")
 
-        inputs = self.tokenize(questions)
+        inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
         if share_images:
             distinct = {id(one): one for one in regions}
             rows = {key: row for row, key in enumerate(distinct)}
@@ -85,38 +96,46 @@ class MCANProcessor(ProcessorMixin):
             regions = list(distinct.values())
         return BatchFeature(inputs | self.pad_regions(regions), tensor_type=return_tensors)
 
-    def token_ids(self, questions: Sequence[str]) -> list[list[int]]:
-        """Each question's ids, cut to `max_question_length`."""
+    def token_ids(self, questions: Sequence[str], max_length: int | None = None) -> list[list[int]]:
+        """Each question's ids, cut to `max_length` or else `max_question_length`."""
         for question in questions:
             if not isinstance(question, str):
-                raise ValueError(f"A question must be text, not {type(question).__name__}.")
+                raise InputError(f"A question must be text, not {type(question).__name__}.")
             if len(question) > MAX_QUESTION_CHARACTERS:
-                raise ValueError(
+                raise InputError(
                     f"A question has {len(question):,} characters; the limit is {MAX_QUESTION_CHARACTERS:,}."
                 )
         options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
         ids = self.tokenizer(list(questions), **options).input_ids
-        limit = self.max_question_length
+        limit = max_length or self.max_question_length
         if any(len(one) > limit for one in ids):
             warnings.warn(f"Questions longer than this model's {limit} tokens are cut short.", stacklevel=1)
             ids = self.tokenizer(list(questions), truncation=True, max_length=limit, **options).input_ids
         return ids
 
-    def tokenize(self, questions: Sequence[str]) -> dict[str, np.ndarray]:
-        ids = self.token_ids(questions)
+    def tokenize(
+        self, questions: Sequence[str], max_length: int | None = None, to_limit: bool = False
+    ) -> dict[str, np.ndarray]:
+        ids = self.token_ids(questions, max_length)
         lengths = np.array([len(one) for one in ids])
-        mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+        longest = max_length or self.max_question_length if to_limit else max(lengths.max(), 1)
+        mask = np.arange(longest) < lengths[:, None]
         input_ids = np.full(mask.shape, self.tokenizer.pad_token_id)
         input_ids[mask] = [token for one in ids for token in one]
         return {"input_ids": input_ids, "attention_mask": mask.astype(np.int64)}
 
     def pad_regions(self, regions: Sequence[Any], dtype: Any = np.float32) -> dict[str, np.ndarray]:
+        if self.encoder is not None and self.encoder.gives_pixels:
+            if not all(hasattr(one, "rgb") for one in regions):
+                raise InputError("This model owns its whole image encoder, so it takes pictures and not regions.")
+            pixels = torch.from_numpy(np.stack([one.rgb for one in regions]))
+            return {"pixel_values": self.encoder.normalizer(pixels).contiguous().numpy()}
         # A checkpoint's own code has its own `Regions` class, so look for the attribute and not the type.
         images = [one if hasattr(one, "features") else Regions(one) for one in regions]
         for identity in {image.encoder for image in images}:
             self.check_source(identity)
         if len(widths := {image.features.shape[1] for image in images}) > 1:
-            raise ValueError(f"The regions have different widths: {sorted(widths)}.")
+            raise InputError(f"The regions have different widths: {sorted(widths)}.")
         counts = np.array([len(image.features[: self.max_regions]) for image in images])
         mask = np.arange(max(counts.max(), 1)) < counts[:, None]
         features = np.zeros((*mask.shape, widths.pop()), dtype)
@@ -127,12 +146,15 @@ class MCANProcessor(ProcessorMixin):
         if len(boxes) == len(images):
             inputs["visual_pos"] = np.zeros((*mask.shape, 4), np.float32)
             inputs["visual_pos"][mask] = np.concatenate(boxes)
+        wholes = [image.whole for image in images]
+        if all(whole is not None and whole < count for whole, count in zip(wholes, counts, strict=True)):
+            inputs["whole_region"] = np.array(wholes)
         return inputs
 
     def check_source(self, identity: str | None) -> None:
         expected = self.feature_source if self.encoder is None else self.encoder.identity
         if identity and expected and identity != expected:
-            raise ValueError(f"The model was trained on {expected}, and these features come from {identity}.")
+            raise InputError(f"The model was trained on {expected}, and these features come from {identity}.")
 
     def to_regions(self, images: Sequence[Any], timeout: float | None = None) -> list[Any]:
         """Encode each distinct image once, and let ready-made regions through.
@@ -144,7 +166,7 @@ class MCANProcessor(ProcessorMixin):
         if not (unencoded := [key for key, image in found.items() if not _is_regions(image)]):
             return list(images)
         if self.encoder is None:
-            raise ValueError(
+            raise InputError(
                 "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
                 "way, or train one with an encoder."
             )
@@ -209,7 +231,9 @@ def _is_regions(value: Any) -> bool:
     """A 2-D array of floats is an image's regions. One of integers is a grey picture."""
     if isinstance(value, np.ndarray):
         return value.ndim == 2 and value.dtype.kind == "f"
-    return value.ndim == 2 if isinstance(value, torch.Tensor) else hasattr(value, "features")
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 2
+    return hasattr(value, "features") or hasattr(value, "rgb")
 
 
 def _forget_local_paths(file: Path) -> None:

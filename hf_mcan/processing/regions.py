@@ -1,10 +1,12 @@
-"""The record of one image's regions."""
+"""What a model gets of one picture."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+from .errors import InputError
 
 MAX_REGIONS = 4096
 
@@ -15,28 +17,45 @@ class Regions:
     Args:
         features: (n, width).
         boxes: (n, 4) corners x1, y1, x2, y2, scaled to 0..1.
-        grid: (rows, columns), if the regions are the cells of a grid, row by row. One further region may follow them,
-            which stands for the whole image.
+        grid: (rows, columns), if the regions are the cells of a grid, row by row.
         encoder: The identity of the encoder that made them.
+        whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
     """
 
     features: np.ndarray
     boxes: np.ndarray | None = None
     grid: tuple[int, int] | None = None
     encoder: str | None = None
+    whole: int | None = None
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features)
         if self.features.ndim != 2:
-            raise ValueError(f"Region features must have the shape (regions, width), not {self.features.shape}.")
+            raise InputError(f"Region features must have the shape (regions, width), not {self.features.shape}.")
         if len(self.features) > MAX_REGIONS:
-            raise ValueError(f"An image has {len(self.features):,} regions; the limit is {MAX_REGIONS:,}.")
+            raise InputError(f"An image has {len(self.features):,} regions; the limit is {MAX_REGIONS:,}.")
         if self.boxes is not None:
             self.boxes = _as_floats(self.boxes)
             if self.boxes.shape != (len(self.features), 4):
-                raise ValueError(
+                raise InputError(
                     f"{len(self.features)} regions need as many boxes of 4 corners, not {self.boxes.shape}."
                 )
+        if self.whole is None and self.grid and len(self.features) == self.grid[0] * self.grid[1] + 1:
+            self.whole = len(self.features) - 1
+        if self.whole is not None and not 0 <= self.whole < len(self.features):
+            raise InputError(f"The whole picture cannot be row {self.whole} of {len(self.features)} regions.")
+
+
+@dataclass(eq=False)
+class Pixels:
+    """What takes the regions' place for a model that owns its whole image encoder: (size, size, 3) bytes."""
+
+    rgb: np.ndarray
+    encoder: str
+
+
+def boxes_with_whole(grid: int) -> np.ndarray:
+    return np.concatenate([grid_boxes(grid, grid), grid_boxes(1, 1)])
 
 
 def grid_boxes(rows: int, columns: int) -> np.ndarray:

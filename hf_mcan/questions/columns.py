@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..support.errors import InputError, check_choice, listing
+from .references import References, Votes
 
 # For each role, its usual names in lower case without punctuation. The first that is present wins.
 USUAL_NAMES = {
+    "question_id": ["questionid", "qid", "qaid", "questionindex", "id"],
     "question": ["question", "questions", "questiontext", "query", "sent", "prompt", "text", "q"],
     "image": [
         *("image", "imagepath", "imagefile", "imagename", "imagefilename", "img", "imgpath", "imgname", "imgfile"),
@@ -19,7 +21,7 @@ USUAL_NAMES = {
     "image_id": ["imageid", "imgid", "imageindex"],
     "answers": ["answers"],
     "answer": ["answer", "multiplechoiceanswer", "answertext", "ans", "label", "target", "a"],
-    "question_id": ["questionid", "qid", "qaid", "questionindex", "id"],
+    "answer_scores": ["answerscores"],
     "answer_type": ["answertype"],
     "question_type": ["questiontype"],
     "split": ["split"],
@@ -96,7 +98,15 @@ def as_answers(value: Any, may_be_list: bool) -> list[str]:
         return [] if (text := as_text(value)) is None else [text]
     texts = [one.strip() if isinstance(one, str) else _answer_in(one) for one in value]
     # An annotator's empty answer still counts as one of ten.
-    return texts if len(texts) == 10 and any(texts) else [text for text in texts if text]
+    return texts if isinstance(References.of(texts), Votes) and any(texts) else [text for text in texts if text]
+
+
+def as_scores(value: Any, answers: int) -> list[float]:
+    cells = _parse_list(value.strip()) if isinstance(value, str) else value
+    scores = [float(as_text(cell) or "nan") for cell in (cells if isinstance(cells, list) else [cells])]
+    if len(scores) != answers or not all(0 <= score <= 1 for score in scores):
+        raise ValueError(f"{answers} answers need as many scores from 0 to 1, not {str(value)[:80]}")
+    return scores
 
 
 def _answer_in(item: Any) -> str:

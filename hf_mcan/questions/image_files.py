@@ -1,9 +1,11 @@
 """Finding image files, and the ids that their names stand for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from ..support.errors import InputError, listing
 
@@ -50,7 +52,19 @@ class ImageFinder:
                     index.setdefault(name.casefold(), set()).add(file)
         return index
 
-    def find(self, cell: str) -> str:
+    def find_all(self, cells: Iterable[str]) -> dict[Any, str]:
+        """Each cell's file. Two paths from another machine are two pictures, so they cannot both be one file here."""
+        paths = {cell: self._find(cell) for cell in dict.fromkeys(cells)}
+        owners: dict[str, PureWindowsPath] = {}
+        for cell, path in paths.items():
+            if (foreign := PureWindowsPath(cell)).drive and owners.setdefault(path, foreign) != foreign:
+                raise InputError(
+                    f"The images {owners[path]} and {cell} would both be {path}. Give --images the folder that holds "
+                    "both of their folders."
+                )
+        return paths
+
+    def _find(self, cell: str) -> str:
         """The file's path. For a missing file, the path where it was expected."""
         relative, windows = cell.replace("\\", "/"), PureWindowsPath(cell)
         found = {folder / relative for folder in self.folders if (folder / relative).is_file()}
@@ -58,7 +72,14 @@ class ImageFinder:
             found = {self.beside / relative}
         # A relative path with folders is never matched by name alone: train/1.jpg is not val/1.jpg.
         if not found and (len(windows.parts) == 1 or windows.drive):
-            found = self._by_name.get(windows.name.casefold(), set())
+            named = {file: _shared_folders(file, windows) for file in self._by_name.get(windows.name.casefold(), ())}
+            found = {file for file, shared in named.items() if shared == max(named.values())}
         if len(found) > 1 and len({file.resolve() for file in found}) > 1:
             raise InputError(f"The image {cell!r} could be any of {listing(sorted(found))}. Give its path.")
         return str(min(found) if found else (self.folders or [self.beside])[0] / relative)
+
+
+def _shared_folders(file: Path, cell: PureWindowsPath) -> int:
+    """How many of their innermost folders two paths have in common."""
+    pairs = zip(reversed(file.parent.parts), reversed(cell.parent.parts), strict=False)
+    return len(list(takewhile(lambda names: names[0].casefold() == names[1].casefold(), pairs)))

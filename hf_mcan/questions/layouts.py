@@ -1,90 +1,94 @@
-"""JSON files of questions: plain records, and the benchmarks' own layouts."""
+"""The ways of storing questions. The first row that owns a source reads it."""
 
-import json
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from ..support.errors import InputError, json_problem, listing, reading
-from ..support.files import read_json
-from .answers import normalize_answer
-from .tables import Numbered
+from ..support.errors import InputError, listing
+from . import json_records
+from .data_sets import open_from_disk, open_from_hub, open_parquet, read_data_set
+from .source import Records, Source
+from .tables import read_csv, read_workbook
+
+FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
 
 
-def _slim(record: dict) -> Any:
-    """Keep only the text of each annotator's answer, which makes VQA v2's 6.5 million of them fit in memory."""
-    if "answer_confidence" in record and "question" not in record and isinstance(record.get("answer"), str):
-        return sys.intern(record["answer"])
-    record.pop("program", None)  # CLEVR
-    record.pop("semantic", None)  # GQA
-    return record
+@dataclass(frozen=True)
+class Layout:
+    """
+    Args:
+        owns: Whether a source is in this layout.
+        read: Its records, each a dict from column name to cell, with the number of its line or row.
+    """
+
+    owns: Callable[[Source], bool]
+    read: Callable[[Source], Records]
 
 
-_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "object_hook": _slim}
+def _ends_in(*suffixes: str) -> Callable[[Source], bool]:
+    return lambda source: source.suffix in suffixes
 
 
-def read_json_lines(file: Path) -> Iterator[Numbered]:
-    decoder = json.JSONDecoder(**_AS_TEXT)
-    with file.open(encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                try:
-                    yield number, decoder.decode(line)
-                except json.JSONDecodeError as error:
-                    raise InputError(
-                        f"{file}, row {number}: {json_problem(error)}. Each line holds one record."
-                    ) from error
+def _json(kind: type, owns: Callable[[Any], bool], records: Callable[[Any], Iterable]) -> Layout:
+    return Layout(
+        lambda source: isinstance(source.json, kind) and owns(source.json),
+        lambda source: enumerate(records(source.json), 1),
+    )
 
 
-def read_json_records(file: Path) -> Iterator[Numbered]:
-    try:
-        content = read_json(file, **_AS_TEXT)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
-        return read_json_lines(file)  # `Dataset.to_json` writes lines, whatever the file is called
-    return enumerate(_records(content, file), 1)
+def _data_set(owns: Callable[[Source], bool], open: Callable[[Source], Any]) -> Layout:
+    return Layout(owns, lambda source: read_data_set(open(source), source))
 
 
-def _records(content: Any, file: Path) -> Iterator[dict]:
-    if isinstance(content, list):
-        for record in content:
-            if isinstance(record, dict) and "qas" in record:  # Visual Genome, whose answers are phrases: "Two."
-                yield from (qa | {"answer": normalize_answer(qa["answer"])} for qa in record["qas"])
-            else:
-                yield record
-    elif not isinstance(content, dict) or not content:
-        raise InputError(f"{file} holds no records.")
-    elif isinstance(content.get("questions"), list):  # VQA, OK-VQA, CLEVR
-        split = {"split": content["data_subtype"]} if "data_subtype" in content else {}
-        yield from (record | split for record in content["questions"])
-    elif "annotations" in content:
-        raise InputError(f"{file} holds annotations. Give the questions file as DATA, and this one with --annotations.")
-    elif all(isinstance(record, dict) and "question" in record for record in content.values()):  # GQA
-        for question_id, record in content.items():
-            types = {"question_type": record["types"].get("structural")} if "types" in record else {}
-            yield {"question_id": question_id} | types | record
-    elif isinstance(content.get("data"), list):
-        yield from content["data"]
-    elif any(isinstance(value, str) for value in content.values()):
-        yield content
-    else:
-        raise InputError(
-            f"{file} is not a list of records or a known benchmark's layout; its keys are {listing(content)}."
-        )
+def _is_saved_data_set(source: Source) -> bool:
+    return any((source.path / name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
-def read_annotations(files: list[Path]) -> dict[tuple[str, str | None], dict]:
-    """VQA annotations by question id and image id. Visual Genome's question ids also occur in VQA."""
-    annotations: dict[tuple[str, str | None], dict] = {}
-    for file in files:
-        with reading(file):
-            content = read_json(file, **_AS_TEXT)
-            if isinstance(content, dict) and "annotations" not in content:
-                raise InputError(f"{file} has no 'annotations'; its keys are {listing(content)}.")
-            for record in content["annotations"] if isinstance(content, dict) else content:
-                key = record["question_id"], record.get("image_id")
-                if annotations.setdefault(key, record) != record:
-                    raise InputError(f"{file}: question {key[0]} is annotated twice, differently.")
-    return annotations
+def _may_be_on_the_hub(source: Source) -> bool:
+    is_local = source.path.is_absolute() or source.name.startswith(".") or len(source.path.parts) > 2
+    return source.path.is_dir() or not (is_local or source.path.exists())
+
+
+LAYOUTS: dict[str, Layout] = {
+    "in-memory": _data_set(lambda source: not source.is_path, lambda source: source.given),
+    "csv": Layout(_ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns.is_header)),
+    "excel": Layout(_ends_in(".xlsx"), lambda source: read_workbook(source.path, source.columns.is_header)),
+    "json-lines": Layout(_ends_in(".jsonl", ".ndjson"), lambda source: json_records.read_json_lines(source.path)),
+    "visual-genome": _json(list, json_records.is_visual_genome, json_records.visual_genome),
+    "records": _json(list, lambda content: True, lambda content: content),
+    "vqa": _json(dict, lambda content: isinstance(content.get("questions"), list), json_records.vqa),
+    "gqa": _json(dict, json_records.is_gqa, json_records.gqa),
+    "data": _json(dict, lambda content: isinstance(content.get("data"), list), lambda content: content["data"]),
+    "one-record": _json(dict, json_records.is_one_record, lambda content: [content]),
+    "parquet": _data_set(_ends_in(".parquet"), open_parquet),
+    "saved-data-set": _data_set(_is_saved_data_set, open_from_disk),
+    "hub": _data_set(_may_be_on_the_hub, open_from_hub),
+}
+
+
+def register_layout(name: str, layout: Layout) -> None:
+    """It is asked before the others, so it may claim some files of a known kind."""
+    rows = {name: layout} | LAYOUTS | {name: layout}
+    LAYOUTS.clear()
+    LAYOUTS.update(rows)
+
+
+def layout_of(source: Source) -> str:
+    if source.suffix in FILE_SUFFIXES and not source.path.exists():
+        raise InputError(f"{source.name} does not exist.")
+    for name, layout in LAYOUTS.items():
+        if layout.owns(source):
+            return name
+    raise InputError(_why_unread(source))
+
+
+def _why_unread(source: Source) -> str:
+    if not source.path.exists():
+        return f"{source.name} does not exist."
+    if source.suffix != ".json":
+        return f"Cannot tell what {source.name} is. A table's name ends in one of {', '.join(FILE_SUFFIXES)}."
+    if not isinstance(source.json, dict) or not source.json:
+        return f"{source.name} holds no records."
+    if "annotations" in source.json:
+        return f"{source.name} holds annotations. Give the questions file as DATA, and this one with --annotations."
+    return f"{source.name} is not a list of records or a known layout; its keys are {listing(source.json)}."

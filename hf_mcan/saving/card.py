@@ -7,6 +7,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from ..processing.processor import MCANProcessor
 from ..support.escaping import markdown, markdown_table
+from .history import History
 
 PLACEHOLDER_ID = "path/to/this-model"
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
@@ -26,36 +27,30 @@ print(vqa(image=regions, question={question}, top_k=3))"""
 def model_card(
     config: Any,
     processor: MCANProcessor | None,
-    record: dict[str, Any] | None,
+    history: History | None,
     name: str = PLACEHOLDER_ID,
     tags: list[str] | None = None,
 ) -> str:
-    """`record` is the model's `training.json`, if it has one."""
+    """It claims only what `history` supports."""
     family = type(config).__name__.removesuffix("Config")
     encoder = processor.encoder if processor else None
-    text_encoder = record["plan"]["text_encoder"] if record else "none"
+    words = "word vectors"
+    if config.text_encoder_config:
+        words = history and history.question_encoder or f"a {config.text_encoder_config['model_type']} encoder"
+    answers = "; ".join(one[:40] for one in list(config.id2label.values())[:8])
     facts = [
         ("Architecture", family),
         ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
-        (
-            "Questions",
-            "word vectors" if not config.text_encoder_config else text_encoder.replace("none", "a text encoder"),
-        ),
-        (
-            "Answers",
-            f"{config.num_labels:,}, such as: {'; '.join(one[:40] for one in list(config.id2label.values())[:8])}",
-        ),
+        ("Questions", words),
+        ("Answers", f"{config.num_labels:,}, such as: {answers}"),
+        *(_training_facts(history) if history else []),
     ]
-    if record:
-        plan = record["plan"]
-        facts.append(("Training data", f"{record['questions']:,} questions from {', '.join(record['data'])}"))
-        facts.append(("Recipe", f"{plan['name']}, {plan['epochs']} epochs, seed {plan['seed']}"))
-    question = repr(record["example_question"] if record else "What is in the picture?").replace("`", r"\x60")
+    question = repr(history.example_question if history else "What is in the picture?").replace("`", r"\x60")
     example = (_ASK_IMAGE if encoder else _ASK_REGIONS).format(
         name=name, question=question, width=config.visual_feat_dim
     )
     return f"""---
-{_metadata(config, encoder, record, name, tags or []).to_yaml()}
+{_metadata(config, encoder, history, name, tags or []).to_yaml()}
 ---
 
 # {family} for visual question answering
@@ -74,7 +69,7 @@ With `hf_mcan` installed, `import hf_mcan` takes the place of `trust_remote_code
 
 ## Scores
 
-{_scores(record)}
+{_scores(history)}
 
 ## Limits
 
@@ -85,40 +80,75 @@ With `hf_mcan` installed, `import hf_mcan` takes the place of `trust_remote_code
 """
 
 
-def _scores(record: dict[str, Any] | None) -> str:
-    if not record or not (scores := record["scores"]):
+def _training_facts(history: History) -> list[tuple[str, str]]:
+    def data_of(run: dict[str, Any]) -> str:
+        return f"{run['questions']:,} questions from {', '.join(run['data'])}" if "data" in run else "unknown data"
+
+    starts = [("Started from", f"{one['name']}, trained on {data_of(one)}") for one in history.ancestors]
+    if history.fine_tuned and not starts:
+        starts = [("Started from", "another model, trained on unknown data")]
+    plan = history.plan
+    return [
+        *starts,
+        ("Training data", data_of(vars(history))),
+        ("Recipe", f"{plan['name']}, {plan['epochs']} epochs, seed {plan['seed']}"),
+    ]
+
+
+def _scores(history: History | None) -> str:
+    if not history or not (scores := history.scores):
         return "None has been measured for this model. `hf-mcan evaluate` scores it on your data."
     rows = [("All", scores["questions"], scores["accuracy"])]
     rows += [(kind, one["questions"], one["accuracy"]) for kind, one in scores["by_answer_type"].items()]
-    notes = [f"Scored by {markdown(scores['metric'])} on questions that were set aside from training."]
+    notes = [f"Scored by {scores['metric']}.", *_standing(history, scores)]
     notes.append("The 95% interval is {} to {}.".format(*scores["interval_95"]))
     if scores["shuffled_accuracy"] is not None:
         notes.append(f"With the pictures shuffled, the accuracy is {scores['shuffled_accuracy']}.")
-    if record["refitted"]:
-        notes.append("These weights were then trained afresh on all the data, those questions included.")
-    return markdown_table(("Answer type", "Questions", "Accuracy (%)"), rows) + "\n\n" + " ".join(notes)
+    notes += scores.get("cautions", [])
+    return markdown_table(("Answer type", "Questions", "Accuracy (%)"), rows) + "\n\n" + markdown(" ".join(notes))
 
 
-def _metadata(config: Any, encoder: Any, record: dict[str, Any] | None, name: str, tags: list[str]) -> ModelCardData:
-    encoders = [encoder.name] if encoder and not encoder.is_local else []
-    sources = record["data"] if record else []
+def _standing(history: History, scores: dict[str, Any]) -> list[str]:
+    """Which questions were scored, how they stand to the training data, and whose score it is."""
+    if history.weights is None:
+        return [
+            "The record does not say whether it is for these weights, or whether they were trained on its questions."
+        ]
+    notes = [f"The questions are from {', '.join(history.scored_data or history.data)}."]
+    if repeats := scores["seen_in_training"]:
+        notes.append(f"Training included {repeats:,} of them, so the score does not show how it does on new data.")
+    elif known := scores["on_known_pictures"]:
+        notes.append(f"Training included the pictures of {known:,} of them, so it may do worse on new pictures.")
+    elif known is None:
+        notes.append("Whether the model that it started from was trained on them is not known.")
+    else:
+        notes.append("They and their pictures were set aside from training.")
+    if not history.scores_own_weights:
+        notes.append("The score is a first fit's. These weights were then trained afresh, on those questions too.")
+    return notes
+
+
+def _metadata(config: Any, encoder: Any, history: History | None, name: str, tags: list[str]) -> ModelCardData:
+    bases = [encoder.name] if encoder and not encoder.is_local else []
+    bases += [one["name"] for one in (history.ancestors[-1:] if history else []) if _HUB_ID.fullmatch(one["name"])]
+    sources = history.data if history else []
     results = None
-    if record and (scores := record["scores"]):
+    if history and history.scores and history.has_headline:
         results = [
             EvalResult(
                 task_type="visual-question-answering",
                 dataset_type="held-out",
                 dataset_name="Held-out questions",
                 metric_type="accuracy",
-                metric_name=scores["metric"],
-                metric_value=scores["accuracy"],
+                metric_name=history.scores["metric"],
+                metric_value=history.scores["accuracy"],
             )
         ]
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="visual-question-answering",
         tags=["hf_mcan", config.model_type, "co-attention", *tags],
-        base_model=encoders or None,
+        base_model=bases or None,
         datasets=[source for source in sources if _HUB_ID.fullmatch(source)] or None,
         model_name=name.rpartition("/")[2],
         eval_results=results,

@@ -1,24 +1,24 @@
 """Opening a saved model for the commands, which accept nothing less than all of it."""
 
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoModelForVisualQuestionAnswering
 
 from ..models.configuration_vqa import VQAConfig
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
-from ..support.errors import InputError, listing, reading
+from ..support.errors import InputError, listing, need, reading
 from ..support.files import StrPath
 
-# Hashes of the training questions. They stay on the user's disk: `publish` does not upload them.
-SEEN_FILE = "trained_on.hashes"
+ADAPTER, PROCESSOR = "adapter_config.json", "processor_config.json"
 
 
 def load_model(model: StrPath) -> tuple[VQAForAnswering, MCANProcessor]:
     name, path = str(model), Path(model)
+    if (path / ADAPTER).is_file() and not (path / "config.json").exists():
+        return _load_adapted(path)
     if path.exists() and not (path / "config.json").is_file():
         unfinished = " Its training has not finished; go on with --resume." if (path / "checkpoints").is_dir() else ""
         raise InputError(f"{name} is not a saved model: it has no config.json.{unfinished}")
@@ -48,11 +48,31 @@ def load_model(model: StrPath) -> tuple[VQAForAnswering, MCANProcessor]:
     return network, processor
 
 
-def load_seen(model: StrPath | None) -> np.ndarray:
-    file = Path(model or "", SEEN_FILE)
-    with reading(file):
-        return load_file(file)["hashes"] if model and file.exists() else np.empty(0, np.uint64)
+def _load_adapted(folder: Path) -> tuple[VQAForAnswering, MCANProcessor]:
+    """A `peft` adapter, merged into the model that it names."""
+    peft = need("peft", "lora")
+    with reading(f"the adapter {folder}"):
+        network, processor = load_model(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path)
+        network = peft.PeftModel.from_pretrained(network, folder).merge_and_unload()
+        if (folder / PROCESSOR).exists():
+            processor = MCANProcessor.from_pretrained(folder, trust_remote_code=False)
+    return network.eval(), processor
 
 
-def save_seen(folder: Path, hashes: np.ndarray) -> None:
-    save_file({"hashes": np.unique(hashes)}, folder / SEEN_FILE)
+def saved_processor(model: Any) -> MCANProcessor | None:
+    """The processor in the folder that a model was loaded from."""
+    is_there = model.name_or_path and Path(model.name_or_path, PROCESSOR).exists()
+    return MCANProcessor.from_pretrained(model.name_or_path) if is_there else None
+
+
+def with_its_processor(given: Any) -> tuple[VQAForAnswering, MCANProcessor]:
+    """From a pipeline, a model with its processor, or a model that was loaded from where its processor is."""
+    pair = (given.model, given.processor) if hasattr(given, "processor") else given
+    model, processor = pair if isinstance(pair, tuple) else (given, None)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # an adapter's layers are inside it
+    if not hasattr(model, "top_answers"):
+        raise InputError(f"A model is a folder, a Hub id, a pipeline or a loaded model, not {type(model).__name__}.")
+    if processor is None and not model.name_or_path:
+        raise InputError("This model was not loaded with a processor. Give the pair (model, processor).")
+    with reading(f"the processor of {model.name_or_path}"):
+        return model, processor or MCANProcessor.from_pretrained(model.name_or_path)

@@ -1,5 +1,6 @@
 """`export`: a saved model as ONNX files that need no torch."""
 
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,20 @@ from torch import Tensor, nn
 
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
+from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
 from ..saving.loading import load_model
+from ..saving.writing import model_files
 from ..support.errors import InputError, need
-from ..support.files import StrPath, check_unused, whole_folder, write_json
+from ..support.files import StrPath, matching, whole_folder, write_json
+from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
 
 FORMAT_VERSION = 1
 OPSET = 17
 TOLERANCE = 1e-4
 MANIFEST = "export.json"
+EXPORTED_FILES = (MANIFEST, "model.onnx", "image_encoder.onnx", "tokenizer.json")
 AXES = {
     "input_ids": ("batch", "words"),
     "attention_mask": ("batch", "words"),
@@ -34,12 +39,27 @@ AXES = {
 
 
 class _Logits(nn.Module):
-    def __init__(self, model: VQAForAnswering) -> None:
+    """With `ends_with_whole`, each image's last real region is the whole picture, as a grid encoder gives it."""
+
+    def __init__(self, model: VQAForAnswering, ends_with_whole: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.ends_with_whole = model, ends_with_whole
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(*inputs, return_dict=True).logits
+        whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
+        return self.model(*inputs, whole_region=whole, return_dict=True).logits
+
+
+class _WholeEncoder(nn.Module):
+    """The frozen part of the image encoder, and then the model's own."""
+
+    def __init__(self, encoder: ImageEncoder, blocks: nn.Module) -> None:
+        super().__init__()
+        self.gives_pixels = encoder.gives_pixels
+        self.frozen, self.blocks = encoder.normalizer if self.gives_pixels else encoder.network, blocks
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.blocks(self.frozen(pixels) if self.gives_pixels else self.frozen(pixels)[0])
 
 
 def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bool = False) -> dict[str, float]:
@@ -48,19 +68,26 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
     Each graph is run at other shapes than it was traced at, and refused if it differs from PyTorch. Returns those
     differences. `int8` then quantises the VQA model's weights; the image and text encoders stay in fp32.
     """
-    check_unused(output, overwrite)
-    network, processor = load_model(model)
-    with whole_folder(output, last=MANIFEST) as draft:
-        differences = export_network(network, draft / "model.onnx", int8)
-        if encoder := processor.encoder:
+    with claimed(output):
+        check_unused(output, overwrite)
+        check_spared(matching(Path(output), EXPORTED_FILES), model_files(model))
+        return _export(*load_model(model), output, int8)
+
+
+def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
+    encoder, blocks = processor.encoder, network.model.image_blocks
+    network.model.image_blocks = None  # they go into the image encoder's graph
+    ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)
+    with whole_folder(output, last=MANIFEST, replaces=EXPORTED_FILES) as draft:
+        differences = export_network(network, draft / "model.onnx", int8, ends_with_whole)
+        if encoder:
             side = encoder.image_size
             pixels = [
                 {"pixels": torch.randint(256, (n, side, side, 3), dtype=torch.uint8, generator=_seeded())}
                 for n in (2, 1)
             ]
-            differences["image_encoder"] = _trace(
-                encoder.network, pixels, ["features", "boxes"], draft / "image_encoder.onnx"
-            )
+            module = encoder.network if blocks is None else _WholeEncoder(encoder, blocks).eval()
+            differences["image_encoder"] = _trace(module, pixels, ["features", "boxes"], draft / "image_encoder.onnx")
         _save_tokenizer(processor, draft / "tokenizer.json")
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -74,14 +101,15 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
     return differences
 
 
-def export_network(network: VQAForAnswering, file: Path, int8: bool) -> dict[str, float]:
+def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_whole: bool = False) -> dict[str, float]:
     _fold_weight_norms(network)
     samples = [_sample(network.config, *shape) for shape in ((2, 5, 7), (3, 9, 12), (1, 2, 3))]
-    differences = {"model": _trace(_Logits(network.float()).eval(), samples, ["logits"], file)}
+    logits = _Logits(network.float(), ends_with_whole).eval()
+    differences = {"model": _trace(logits, samples, ["logits"], file)}
     if int8:
         logger.info("Quantising. Check the accuracy on your data before you rely on it.")
         _quantize(file)
-        differences["model_int8"] = _difference(_Logits(network), samples[1], file)
+        differences["model_int8"] = _difference(logits, samples[1], file)
     return differences
 
 

@@ -6,24 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from safetensors.torch import load_file
 
-from ..models.modeling_vqa import VQAPreTrainedModel
 from ..processing.processor import MCANProcessor
 from ..saving.card import model_card
-from ..saving.loading import load_model
+from ..saving.history import History
+from ..saving.loading import load_model, saved_processor
 from ..support.errors import InputError
-from ..support.files import StrPath, read_json
-from ..training.run_folder import RECORD
+from ..support.files import StrPath
 
 
 def publish(model: StrPath, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
     """Upload a saved model in one commit. Returns the commit's URL."""
-    validate_repo_id(repo_id)
+    with _asking_the_hub(repo_id):
+        validate_repo_id(repo_id)
     network, processor = load_model(model)
     return str(upload(network, repo_id, processor, private=private or None, token=token))
 
@@ -42,17 +40,20 @@ def upload(
     """What `push_to_hub` does. Without a processor, it takes the one saved where the model was loaded from."""
     if not (token := token if isinstance(token, str) else get_token()):
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
-    if processor is None and Path(network.name_or_path, "processor_config.json").exists():
-        processor = MCANProcessor.from_pretrained(network.name_or_path)
+    processor = processor or saved_processor(network)
     hub = HfApi(token=token)
     with _asking_the_hub(repo_id):
         repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and not hub.model_info(repo_id).private:
+            raise InputError(
+                f"{repo_id} exists and is public, so nothing was uploaded. Make it private on the Hub first."
+            )
     # Saved afresh, so that nothing else that lies in the model's folder can go up.
     with tempfile.TemporaryDirectory() as folder:
         network.save_pretrained(folder, max_shard_size=max_shard_size)
         if processor is not None:
             processor.save_pretrained(folder)
-        card = model_card(network.config, processor, _record_of(network), repo_id, tags)
+        card = model_card(network.config, processor, History.of(network, network.name_or_path), repo_id, tags)
         Path(folder, "README.md").write_text(card, encoding="utf-8")
         with _asking_the_hub(repo_id):
             return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit_options)
@@ -63,24 +64,13 @@ def _asking_the_hub(repo_id: str) -> Iterator[None]:
     try:
         yield
     except HfHubHTTPError as error:
-        raise InputError(
-            f"The Hub refused {repo_id} ({error.response.status_code} {error.server_message or ''}). Check that the "
-            "token is valid and may write there."
-        ) from error
+        status = error.response.status_code
+        advice = " The Hub is busy or down: try again later." if status == 429 or status >= 500 else ""
+        advice += " Check that the token is valid and may write there." if status in (401, 403, 404) else ""
+        raise InputError(f"The Hub refused {repo_id} ({status} {error.server_message or ''}).{advice}") from error
+    except HFValidationError as error:
+        raise InputError(str(error)) from error
     except (TypeError, ValueError):
         raise
     except Exception as error:  # the HTTP library, and so its errors, differ between versions of `huggingface_hub`
         raise InputError(f"Cannot reach the Hub: {error}") from error
-
-
-def _record_of(network: Any) -> dict | None:
-    """The training record, unless the weights have changed since its scores were measured."""
-    folder = Path(network.name_or_path)
-    if not (network.name_or_path and (folder / RECORD).exists()):
-        return None
-    saved = load_file(folder / "model.safetensors")
-    same = all(name in saved and torch.equal(saved[name], now.cpu()) for name, now in network.state_dict().items())
-    return read_json(folder / RECORD) if same else None
-
-
-VQAPreTrainedModel.uploader = upload

@@ -10,7 +10,8 @@ from ..answering.answerer import Answerer
 from ..answering.explanation import Explanation
 from ..processing.pictures import read_picture
 from ..processing.regions import Regions
-from ..support.errors import InputError, need
+from ..support.devices import AUTO, Device
+from ..support.errors import USER_ERRORS, InputError, need
 from ..support.files import StrPath
 
 MAX_UPLOAD_MB = 20
@@ -19,10 +20,16 @@ PREVIEW_SIZE = (1000, 1000)
 
 
 def serve(
-    model: StrPath, *, host: str = "127.0.0.1", port: int = 7860, max_upload_mb: int = MAX_UPLOAD_MB, block: bool = True
+    model: StrPath,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 7860,
+    max_upload_mb: int = MAX_UPLOAD_MB,
+    block: bool = True,
+    device: Device = AUTO,
 ) -> Any:
     """Serve the page, and its API at `/ask`. With `block=False`, return the running `gradio.Blocks`."""
-    page = build_page(Answerer.load(model))
+    page = build_page(Answerer.load(model, device))
     page.launch(
         server_name=host,
         server_port=port,
@@ -45,7 +52,7 @@ def build_page(answerer: Answerer) -> Any:
     @lru_cache(REMEMBERED_PICTURES)
     def look(content: bytes) -> tuple[Image.Image, Regions]:
         picture = read_picture(content)
-        [regions] = answerer.processor.to(answerer.model.device).to_regions([picture])
+        [regions] = answerer.processor.to_regions([picture])
         picture.thumbnail(PREVIEW_SIZE)
         return picture, regions
 
@@ -55,7 +62,7 @@ def build_page(answerer: Answerer) -> Any:
         try:
             picture, regions = look(content)
             explanation = Explanation.of(answerer, picture, question, regions)
-        except ValueError as error:
+        except USER_ERRORS as error:
             raise gradio.Error(str(error).replace(" in memory", ""), print_exception=False) from error
         explanation.plot().savefig(drawing := io.BytesIO(), format="png")
         return {one["answer"]: one["score"] for one in explanation.answers}, Image.open(drawing)

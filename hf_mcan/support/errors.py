@@ -1,4 +1,4 @@
-"""The error for a user's mistake, and helpers for wording it."""
+"""Helpers for wording a user's mistake."""
 
 import difflib
 import importlib
@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from ..models.refusals import ModelInputError
+from ..processing.errors import InputError
 
-class InputError(ValueError):
-    """Something is wrong with what the user gave. The message says what, and how to put it right."""
+# What a user can put right. Any other error is a fault of ours, and keeps its traceback.
+USER_ERRORS = (InputError, ModelInputError, OSError)
 
 
 @contextmanager

@@ -11,8 +11,6 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from .errors import InputError
-
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Iterable[StrPath] | None
 PARTIAL = ".partial"
@@ -31,9 +29,13 @@ def flush(file: Path) -> None:
 
 @contextmanager
 def writing(target: StrPath) -> Iterator[None]:
-    """safetensors and torch report a full disk with errors of their own."""
+    """Name the target and not its draft. safetensors and torch report a full disk with errors of their own."""
     try:
         yield
+    except OSError as error:
+        if PARTIAL not in str(error.filename):
+            raise
+        raise OSError(error.errno, f"Cannot write to {target}: {error.strerror}") from error
     except (SafetensorError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "inline_container" not in str(error):
             raise
@@ -46,47 +48,50 @@ def whole_file(target: StrPath) -> Iterator[Path]:
     target = Path(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with writing(target):
+    with writing(target):
+        draft.touch()
+        try:
+            usual_mode = draft.stat().st_mode
             yield draft
-        flush(draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+            _finish(draft, usual_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
-def whole_folder(target: StrPath, last: str = "config.json") -> Iterator[Path]:
-    """Yield a draft folder and then move its files into `target`, ending with the one that loading starts from."""
+def whole_folder(target: StrPath, last: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a draft folder and then move its files into `target`, ending with the one that loading starts from.
+
+    Old files that match the patterns of `replaces` go, and any others stay.
+    """
     target = Path(target)
     draft = target / PARTIAL
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        with writing(target):
+    with writing(target):
+        draft.mkdir(parents=True)
+        try:
             yield draft
-        files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file == draft / last)
-        for file in files:
-            flush(file)
-        (target / last).unlink(missing_ok=True)
-        for file in files:
-            destination = target / file.relative_to(draft)
-            destination.parent.mkdir(exist_ok=True)
-            file.replace(destination)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file == draft / last)
+            for file in files:
+                _finish(file, draft.stat().st_mode & 0o666)
+            for old in (target / last, *matching(target, replaces)):
+                old.unlink(missing_ok=True)
+            for file in files:
+                destination = target / file.relative_to(draft)
+                destination.parent.mkdir(exist_ok=True)
+                file.replace(destination)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
-def holds_files(folder: Path) -> bool:
-    """Whether anything but abandoned drafts is there."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file, and the output must be a folder.")
-    return any(file.is_file() and PARTIAL not in str(file.relative_to(folder)) for file in folder.rglob("*"))
+def _finish(file: Path, usual_mode: int) -> None:
+    file.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
+    flush(file)
 
 
-def check_unused(folder: StrPath, overwrite: bool) -> None:
-    if holds_files(Path(folder)) and not overwrite:
-        raise InputError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
 
 
 def write_text(target: StrPath, text: str) -> None:

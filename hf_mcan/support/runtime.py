@@ -1,14 +1,18 @@
-"""Devices, processes and progress."""
+"""Processes and progress."""
 
 import logging
 import os
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object
+from torch import distributed
 from tqdm.auto import tqdm
+
+# One process may read, encode or score for hours while the rest wait. NCCL's own limit is ten minutes.
+PATIENCE = timedelta(days=1)
 
 logger = logging.getLogger("hf_mcan")
 logger.addFilter(lambda record: is_main_process())
@@ -18,24 +22,39 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def processes() -> PartialState:
-    # Without `cpu=True`, processes that a launcher starts on a machine with no GPU would not connect.
-    return PartialState(cpu=int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available())
+def is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def connect_processes(on_cpu: bool) -> torch.device:
+    """Returns this process's device. Unless told that they are on CPUs, such processes would not connect."""
+    return PartialState(cpu=on_cpu, timeout=PATIENCE).device
+
+
+def process_count() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
 def gathered(items: list) -> list:
     """Every process's items, in the order of the processes."""
-    return gather_object(items) if processes().num_processes > 1 else items
+    if process_count() == 1:
+        return items
+    parts: list[Any] = [None] * process_count()
+    distributed.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
 
 
-def agreed(keys: list[str]) -> list[str]:
-    """The main process's list. Another run may be filling a store, so the processes' own views can differ."""
-    return gathered([keys])[0]
+def wait_for_everyone() -> None:
+    gathered([])
+
+
+def agreed(value: Any) -> Any:
+    """The main process's value. Another run may be filling a store, so the processes' own views can differ."""
+    return gathered([value] if is_main_process() or process_count() == 1 else [])[0]
 
 
 def my_share(items: list) -> list:
-    state = processes()
-    return items[state.process_index :: state.num_processes]
+    return items[distributed.get_rank() :: process_count()] if process_count() > 1 else items
 
 
 def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:

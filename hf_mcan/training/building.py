@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,55 +11,45 @@ from torch import Tensor
 
 from ..features.joining import Questions
 from ..models.layers import WeightNormLinear
-from ..models.mentions import token_table
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
-from ..processing.regions import Regions
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
-from ..questions.answers import AnswerList
-from ..support.errors import InputError
+from ..questions.answer_list import AnswerList
+from ..support.errors import InputError, listing
 from ..support.files import StrPath
+from ..support.runtime import logger
 from .answer_vectors import NEED_TEXT_TOWER, answer_vectors, has_text_tower
 from .families import FAMILIES
 from .glove import read_glove
-from .recipes import NO_ENCODER, Recipe
-from .text_encoders import load_text_model
+from .recipe import NO_ENCODER, Recipe
+from .text_models import load_text_model
+from .tuned_blocks import TunedBlocks
 
 FEATURE_FILES = "ready-made feature files"
 SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
 
-# A run may fit twice, so it gets a function that makes a fresh model for the questions that it will train on.
-Start = tuple[Callable[[Questions], VQAForAnswering], MCANProcessor]
+
+@dataclass
+class Blueprint:
+    """A run may fit twice, so `build` makes a fresh model for the questions that it will be trained on."""
+
+    build: Callable[[Questions], VQAForAnswering]
+    processor: MCANProcessor
+    known_answers: int = 0  # the first so many were learnt before this run
 
 
-def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, glove: StrPath | None) -> Start:
+def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, glove: StrPath | None) -> Blueprint:
     """Words and answers come from all of `questions`."""
     answers = AnswerList([])
     answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
     if not answers.names:
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
-    regions = questions.first_regions()
-    settings: dict[str, Any] = {
-        "visual_feat_dim": regions.features.shape[1],
-        "id2label": dict(enumerate(answers.names)),
-    }
-
-    word_weights: dict[str, Tensor] = {}
-    limit = recipe.max_question_length
-    if recipe.text_encoder == NO_ENCODER:
-        tokenizer = build_tokenizer(questions.columns["question"])
-        if glove is not None:
-            word_weights = {"weight": read_glove(glove, tokenizer.get_vocab())}
-            settings["word_dim"] = word_weights["weight"].shape[1]
-    else:
-        text_model, tokenizer = load_text_model(recipe.text_encoder)
-        word_weights = {f"model.{name}": value for name, value in text_model.state_dict().items()}
-        settings["text_encoder_config"] = {k: v for k, v in text_model.config.to_dict().items() if k != "_name_or_path"}
-        limit = min(limit, tokenizer.model_max_length, getattr(text_model.config, "max_position_embeddings", limit))
-    settings |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
-
-    source = None if encoder else regions.encoder or FEATURE_FILES
+    tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
+    first, tuned = questions.first_regions(), TunedBlocks(encoder) if encoder and encoder.tuned_blocks else None
+    settings |= tuned.config_fields if tuned else {"visual_feat_dim": first.features.shape[1]}
+    settings["id2label"] = dict(enumerate(answers.names))
+    source = None if encoder else first.encoder or FEATURE_FILES
     processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source)
 
     model_class = FAMILIES[recipe.model].model_class
@@ -67,33 +57,48 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
     vectors = None
     if asked := [name for name in NEED_TEXT_TOWER if getattr(config, name)]:
         if encoder is None or not has_text_tower(encoder):
-            raise InputError(f"A SigLIP encoder that has its text tower is needed for {' and '.join(asked)}.")
+            raise InputError(f"An encoder with a text tower, such as SigLIP, is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
 
-    def make(training: Questions) -> VQAForAnswering:
+    def build(training: Questions) -> VQAForAnswering:
         model = model_class(copy.deepcopy(config))
         if word_weights:
             model.model.words.load_state_dict({name: word_weights[name] for name in model.model.words.state_dict()})
+        if tuned:
+            tuned.load_into(model)
         if recipe.start_from_frequencies:
             _start_from_frequencies(model, answers, training)
+        if config.standardize_features or vectors is not None:
+            sample = tuned.regions(model, processor, _sample(training)) if tuned else _sample(training)
         if config.standardize_features:
-            features = torch.cat([torch.from_numpy(one.features.copy()) for one in _sample(training)]).float()
-            spread = features.std(0, correction=0)
-            # A feature that hardly varies in training must not be magnified without bound later.
-            model.model.standardizer.load_state_dict(
-                {"mean": features.mean(0), "std": spread.clamp(min=spread.mean() / 10 + 1e-6)}
-            )
+            _standardize(model, torch.from_numpy(np.concatenate([one.features for one in sample])).float())
         if model.answer_text is not None and vectors is not None:
-            model.answer_text.set_vectors(
-                vectors, torch.from_numpy(np.stack([one.features[-1] for one in _sample(training)]))
-            )
+            wholes = [one.features[-1 if one.whole is None else one.whole] for one in sample]
+            model.answer_text.set_vectors(vectors, torch.from_numpy(np.stack(wholes)))
             if mentions := model.answer_text.mentions:
                 texts = training.columns["question"][:: -(-len(training) // SAMPLED_QUESTIONS)]
-                sample = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
-                mentions.set_answers(_answer_tokens(tokenizer, answers.names), **sample)
+                inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
+                mentions.set_answers(_answer_tokens(tokenizer, answers.names), **inputs)
         return model
 
-    return make, processor
+    return Blueprint(build, processor)
+
+
+def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple[Any, int, dict, dict[str, Tensor]]:
+    """The tokenizer, its limit, the config's fields for the words, and any weights that they start from."""
+    settings: dict[str, Any] = {}
+    weights, limit = {}, recipe.max_question_length
+    if recipe.text_encoder == NO_ENCODER:
+        tokenizer = build_tokenizer(questions.columns["question"])
+        if glove is not None:
+            weights = {"weight": read_glove(glove, tokenizer.get_vocab())}
+            settings["word_dim"] = weights["weight"].shape[1]
+    else:
+        text_model, tokenizer = load_text_model(recipe.text_encoder)
+        weights = {f"model.{name}": value for name, value in text_model.state_dict().items()}
+        settings["text_encoder_config"] = {k: v for k, v in text_model.config.to_dict().items() if k != "_name_or_path"}
+        limit = min(limit, tokenizer.model_max_length, getattr(text_model.config, "max_position_embeddings", limit))
+    return tokenizer, limit, settings | {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}, weights
 
 
 def _answer_tokens(tokenizer: Any, answers: list[str]) -> list[list[int]]:
@@ -102,9 +107,16 @@ def _answer_tokens(tokenizer: Any, answers: list[str]) -> list[list[int]]:
     return [[] if tokenizer.unk_token_id in ids else ids for ids in rows]
 
 
-def _sample(questions: Questions) -> list[Regions]:
+def _sample(questions: Questions) -> list[Any]:
     keys = list(dict.fromkeys(questions.columns["image_id"]))
     return [questions.regions[key] for key in keys[:: -(-len(keys) // SAMPLED_IMAGES)]]
+
+
+def _standardize(model: VQAForAnswering, features: Tensor) -> None:
+    spread = features.std(0, correction=0)
+    # A feature that hardly varies in training must not be magnified without bound later.
+    spread = spread.clamp(min=spread.mean() / 10 + 1e-6)
+    model.model.standardizer.load_state_dict({"mean": features.mean(0), "std": spread})
 
 
 @torch.no_grad()
@@ -114,52 +126,34 @@ def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, trainin
         for index, share in answers.targets(references, shares=True).items():
             counts[index] += share
     shares = torch.from_numpy(counts / counts.sum())
-    model.classifier.get_parameter("bias").copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
+    model.classifier.bias.copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
     if not isinstance(model.classifier, WeightNormLinear):
-        model.classifier.get_parameter("weight").zero_()  # a rare answer would keep its random start
+        model.classifier.weight.zero_()  # a rare answer would keep its random start
 
 
-def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Start:
-    """A saved model, with the new words and answers added after those that it knows."""
-    config = type(old.config).from_dict(old.config.to_dict() | recipe.config)
-    answers = AnswerList(old.config.id2label[index] for index in range(old.config.num_labels))
+def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Blueprint:
+    """A saved model, or a variant of it, with the new words and answers added after those that it knows."""
+    answers, known = AnswerList.of(old.float().config), old.config.num_labels
     answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
-    config.id2label = dict(enumerate(answers.names))
-    config.label2id = {name: index for index, name in config.id2label.items()}
-    added = answers.names[old.config.num_labels :]
-
-    weights = old.float().state_dict()
-    if config.text_encoder_config is None:
-        unknown = weights["model.words.weight"][processor.tokenizer.unk_token_id]
+    processor.max_question_length, processor.max_regions = recipe.max_question_length, recipe.max_regions
+    if old.config.text_encoder_config is None:
         processor.tokenizer = extend_tokenizer(processor.tokenizer, questions.columns["question"])
-        config.vocab_size = len(processor.tokenizer)
-        # New words start as the unknown word that they were, so no logit moves.
-        _extend(weights, "model.words.weight", unknown, config.vocab_size)
-    matrix = "classifier.direction" if isinstance(old.classifier, WeightNormLinear) else "classifier.weight"
-    norm = weights[matrix].norm()
-    _extend(weights, matrix, weights[matrix].mean(0), len(answers.names))
-    _extend(weights, "classifier.bias", weights["classifier.bias"].min(), len(answers.names))
-    if "classifier.gain" in weights:
-        weights["classifier.gain"] = weights["classifier.gain"] * weights[matrix].norm() / norm
-    if old.answer_text is not None and processor.encoder is not None and added:
-        vectors = old.answer_text.centred(answer_vectors(processor.encoder, added))
-        weights["answer_text.vectors"] = torch.cat([weights["answer_text.vectors"], vectors])
-        if mentions := old.answer_text.mentions:
-            tokens = token_table(_answer_tokens(processor.tokenizer, added))
-            weights["answer_text.mentions.tokens"] = torch.cat([mentions.tokens, tokens])
-            # A new answer has no say in the verdict, which would move the old answers' logits.
-            _extend(weights, "answer_text.mentions.rarity", torch.zeros(()), len(answers.names))
-    return partial(_loaded, type(old), config, weights), processor
+        old.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
+    if added := answers.names[known:]:
+        encoder = processor.encoder if old.answer_text is not None and has_text_tower(processor.encoder) else None
+        vectors = answer_vectors(encoder, added) if encoder else None
+        old.add_answers(added, vectors, _answer_tokens(processor.tokenizer, added))
 
+    model_class = FAMILIES[recipe.model].model_class
+    fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}
+    config = model_class.config_class.from_dict(fields | recipe.config)
 
-def _extend(weights: dict[str, Tensor], name: str, row: Tensor, rows: int) -> None:
-    weights[name] = torch.cat([weights[name], row.expand(rows - len(weights[name]), *row.shape)])
+    def build(training: Questions) -> VQAForAnswering:
+        model, fresh, left = model_class.starting_from(old, config)
+        if fresh or left:
+            if model_class is type(old) and (fresh or not config.blind):
+                raise InputError("With --from, settings cannot change the shape of the model.")
+            logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
+        return model
 
-
-def _loaded(model_class: type[VQAForAnswering], config: Any, weights: dict, training: Questions) -> VQAForAnswering:
-    model = model_class(copy.deepcopy(config))
-    shapes = {name: value.shape for name, value in model.state_dict().items()}
-    if shapes != {name: value.shape for name, value in weights.items()}:
-        raise InputError("With --from, settings cannot change the shape of the model.")
-    model.load_state_dict(weights)
-    return model
+    return Blueprint(build, processor, known)

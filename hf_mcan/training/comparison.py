@@ -17,12 +17,17 @@ from ..evaluation.summary import Outcome, percent, wilson_interval
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..questions.answers import label_key
 from ..questions.examples import labelled
+from ..saving.history import weights_digest
+from ..saving.loading import load_model
+from ..saving.seen import Seen
+from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, need, reading
 from ..support.escaping import markdown_table, write_csv
-from ..support.files import StrPath, holds_files, read_json, write_json, write_text
-from ..support.plots import plot_comparison
-from ..support.runtime import is_main_process, logger, processes
+from ..support.files import StrPath, read_json, write_json, write_text
+from ..support.outputs import claimed, holds_files
+from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .families import FAMILIES
+from .plots import plot_comparison
 from .recipes import choose_recipe
 from .run import choose_encoder, describe, train
 from .run_folder import check_same_plan
@@ -48,6 +53,8 @@ def compare(
     glove: StrPath | None = None,
     epochs: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    from_model: StrPath | None = None,
+    device: Device = AUTO,
     **data_options: Unpack[DataOptions],
 ) -> list[dict[str, Any]]:
     """Train each model with each seed, and write `results.md`, `.csv`, `.json` and `.png`. Returns the table's rows.
@@ -57,44 +64,50 @@ def compare(
 
     Args:
         models: Names, each with any settings of its own: `mcan:layer=sa-ga,num_hidden_layers=2`. By default, all.
+        from_model: Start every model from this one's weights. They must be of its family, or variants of it.
     """
     need("matplotlib", "plot")
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}.")
     entries = {name: _parse_entry(name, dict(settings or {}), recipe) for name in models or FAMILIES}
-    reader = QuestionReader(data_options)
-    image_encoder = choose_encoder(reader, encoder, grid, image_size)
-    training = reader.join(labelled(reader.examples(data, data_options.get("split"))), image_encoder)
-    test = reader.join(labelled(reader.examples(eval, eval_split)), image_encoder)
-    shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs}
-    plan = {"data": describe(training), "eval": describe(test), "features": training.first_regions().encoder}
-    _check_plan(Path(output), plan | shared | {"settings": settings or {}})
-    if reader.features is not None:
-        data_options["features"] = reader.features
+    device = choose_device(device)
+    with claimed(output):
+        parent = load_model(from_model) if from_model else None
+        reader = QuestionReader(data_options)
+        image_encoder = parent[1].encoder if parent else choose_encoder(reader, encoder, grid, image_size)
+        image_encoder = image_encoder and image_encoder.to(device)
+        read, test_examples = reader.training_examples(data, eval_split), labelled(reader.examples(eval, eval_split))
+        training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
+        overlap = Seen.load(from_model).adding(training).overlap(test)
+        shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs}
+        plan = {"data": describe(training), "eval": describe(test), "features": training.first_regions().encoder}
+        plan["from_weights"] = parent and weights_digest(parent[0])
+        _check_plan(Path(output), plan | shared | {"settings": settings or {}})
+        if reader.features is not None:
+            data_options["features"] = reader.features
+        # The evaluation data may be a test set, so `train` never sees it.
+        options: dict[str, Any] = shared | data_options | {"from_model": from_model, "device": device, "resume": True}
+        options |= {"encoder": encoder, "grid": grid, "image_size": image_size}
 
-    first_model, first_settings = next(iter(entries.values()))
-    rows = [_row(COMMONEST, [{"accuracy": _commonest_answer_score(training, test)}])]
-    for name, (model, changes) in ({BLIND: (first_model, first_settings | {"blind": True})} | entries).items():
-        results = []
-        for seed in range(seeds):
+        def result_of(name: str, model: str, changes: dict[str, Any], seed: int) -> dict[str, float]:
             folder = Path(output, "runs", re.sub(r"[^\w=.-]+", "_", name), f"seed-{seed}")
             if not (file := folder.with_suffix(".json")).exists():
                 logger.info(f"\n{name}, seed {seed}")
-                # The evaluation data may be a test set, so `train` never sees it.
-                options: dict[str, Any] = (
-                    shared | data_options | {"encoder": encoder, "grid": grid, "image_size": image_size}
-                )
-                record = train(
-                    data, folder, model=model, settings={"holdout": 0} | changes, seed=seed, resume=True, **options
-                )
-                result = _measure(Answerer.load(folder), test) | {"parameters": record["parameters"]}
+                record = train(read, folder, model=model, settings={"holdout": 0} | changes, seed=seed, **options)
+                answerer = Answerer.load(folder, device)
+                own_test = reader.join(test_examples, answerer.processor.encoder) if "tuned_blocks" in changes else test
+                result = _measure(answerer, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
                     write_json(file, result)
-                processes().wait_for_everyone()
-            results.append(read_json(file))
-        rows.append(_row(name, results))
-    if is_main_process():
-        _write_results(Path(output), rows, len(test), seeds)
+                wait_for_everyone()
+            return read_json(file)
+
+        first_model, first_settings = next(iter(entries.values()))
+        rows = [_row(COMMONEST, [{"accuracy": _commonest_answer_score(training, test)}])]
+        for name, (model, changes) in ({BLIND: (first_model, first_settings | {"blind": True})} | entries).items():
+            rows.append(_row(name, [result_of(name, model, changes, seed) for seed in range(seeds)]))
+        if is_main_process():
+            _write_results(Path(output), rows, len(test), seeds, overlap)
     return rows
 
 
@@ -108,7 +121,7 @@ def _parse_entry(entry: str, settings: dict[str, Any], recipe: str | None) -> tu
 def _check_plan(output: Path, plan: dict[str, Any]) -> None:
     plan = json.loads(json.dumps(plan, default=str))
     is_new, is_used = not (output / PLAN).exists(), holds_files(output)
-    processes().wait_for_everyone()
+    wait_for_everyone()
     if is_new and is_used:
         raise InputError(f"{output} is not empty and holds no comparison. Choose another folder.")
     if not is_new:
@@ -153,12 +166,15 @@ def results_table(rows: list[dict[str, Any]]) -> str:
     return markdown_table(("Model", "Accuracy (%)", "Spread", "Trained parameters", "Questions/s"), cells)
 
 
-def _write_results(output: Path, rows: list[dict[str, Any]], questions: int, seeds: int) -> None:
+def _write_results(output: Path, rows: list[dict[str, Any]], questions: int, seeds: int, overlap: dict) -> None:
     margin = np.ptp(wilson_interval(max(row["accuracy"] for row in rows) / 100, questions)) / 2
     note = (
         f"Seeds: {seeds}; the spread is their standard deviation. On {questions:,} questions, the "
         f"95% interval of an accuracy is about ±{margin:.1f} points. Speed is for answering, on encoded images."
     )
+    if known := overlap["on_known_pictures"]:
+        repeats = overlap["seen_in_training"]
+        note += f" Training included the pictures of {known:,} of the questions, and {repeats:,} of the questions too."
     write_json(output / "results.json", rows)
     write_csv(output / "results.csv", [{key: value for key, value in row.items() if key != "runs"} for row in rows])
     write_text(output / "results.md", f"{results_table(rows)}\n\n{note}\n")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..answering.explanation import ask
 from ..evaluation.evaluating import evaluate
+from ..support.devices import AUTO, Device
 from ..support.errors import need
 from ..support.files import StrPath
 from .run import train
@@ -12,7 +13,9 @@ from .run import train
 ENCODER = "microsoft/resnet-18"
 
 
-def demo(output: StrPath = "demo-model", *, train_images: int = 1500, test_images: int = 1000) -> dict[str, Any]:
+def demo(
+    output: StrPath = "demo-model", *, train_images: int = 1500, test_images: int = 1000, device: Device = AUTO
+) -> dict[str, Any]:
     """Use the questions about the first `train_images` of 4,000 pictures and the first `test_images` of 1,000.
 
     Returns the `scores`, and a test `image` and `question` with their `answers`. A second call reuses the model.
@@ -22,13 +25,13 @@ def demo(output: StrPath = "demo-model", *, train_images: int = 1500, test_image
     test = _examples(easy_vqa.get_test_questions(), easy_vqa.get_test_image_paths(), test_images)
     # The pictures are 64-pixel shapes and the questions have 26 words, so small encoders are enough.
     options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "text_encoder": "none", "epochs": 8}
-    train(training, output, settings={"final_fit": False}, resume=True, **options)
+    train(training, output, settings={"final_fit": False}, resume=True, device=device, **options)
     example = next(row for row in test if row["question"].startswith("what"))
     return {
-        "scores": evaluate(output, test),
+        "scores": evaluate(output, test, device=device),
         "image": example["image"],
         "question": example["question"],
-        "answers": ask(output, Path(example["image"]), example["question"], top_k=3),
+        "answers": ask(output, Path(example["image"]), example["question"], top_k=3, device=device),
     }
 
 

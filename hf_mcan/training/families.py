@@ -13,6 +13,8 @@ from ..models.modeling_mcan import MCANForVisualQuestionAnswering
 from ..models.modeling_mfb import MFBForVisualQuestionAnswering
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
+from ..support.errors import InputError
+from .recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class Family:
         sizes: The config fields that are widths, as multiples of one width that is chosen for the data.
         small_data: Other config fields for small data.
         variant: Config fields that make this name differ from the others of its class.
-        paper: The name of its paper's recipe.
+        paper: Its paper's recipe, or the name of one of ours.
     """
 
     model_class: type[VQAForAnswering]
     sizes: dict[str, float]
     small_data: dict[str, Any] = field(default_factory=dict)
     variant: dict[str, Any] = field(default_factory=dict)
-    paper: str = "mcan-small"
+    paper: str | Recipe = "mcan-small"
 
     def config_at(self, width: int) -> dict[str, Any]:
         return {name: int(multiple * width) for name, multiple in self.sizes.items()} | self.small_data
@@ -39,8 +41,14 @@ FAMILIES: dict[str, Family] = {}
 
 
 def register_family(name: str, family: Family) -> None:
-    FAMILIES[name] = family
     config_class = family.model_class.config_class
+    for other, known in FAMILIES.items():
+        is_alike = known.model_class.config_class.model_type == config_class.model_type
+        if other != name and is_alike and known.model_class is not family.model_class:
+            raise InputError(
+                f"{name} needs a config with a model_type of its own, or its models would load as {other}."
+            )
+    FAMILIES[name] = family
     AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
     AutoModel.register(config_class, family.model_class.base_class, exist_ok=True)
     AutoModelForVisualQuestionAnswering.register(config_class, family.model_class, exist_ok=True)
@@ -49,7 +57,7 @@ def register_family(name: str, family: Family) -> None:
 
 def family_of(model: VQAForAnswering) -> str:
     """The name that best fits a model."""
-    names = [name for name, family in FAMILIES.items() if isinstance(model, family.model_class)]
+    names = [name for name, family in FAMILIES.items() if type(model) is family.model_class]
     return max(names, key=lambda name: FAMILIES[name].variant.items() <= model.config.to_dict().items())
 
 

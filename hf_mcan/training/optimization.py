@@ -6,7 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..models.modeling_vqa import VQAForAnswering
-from .recipes import Recipe
+from .recipe import Recipe
 
 WARMUP_SHARE = 0.1
 
@@ -20,6 +20,8 @@ def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimi
     shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if model.answer_text else {}
     if model.config.text_encoder_config:
         shares |= dict.fromkeys(model.model.words.parameters(), recipe.text_rate)
+    if model.model.image_blocks is not None:
+        shares |= dict.fromkeys(model.model.image_blocks.parameters(), recipe.image_rate)
     groups: dict[tuple[float, float], list] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:

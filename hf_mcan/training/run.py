@@ -2,32 +2,57 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Any, Self, Unpack
 
 from ..answering.answerer import Answerer
-from ..evaluation.evaluating import count_seen
 from ..features.joining import DataOptions, QuestionReader, Questions
-from ..features.opening import stores_in
+from ..features.opening import encoder_settings_of
+from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
+from ..processing.processor import MCANProcessor
 from ..questions.examples import labelled
-from ..saving.card import model_card
-from ..saving.loading import load_model, load_seen, save_seen
+from ..saving.history import RECORD, History, public_names, weights_digest
+from ..saving.loading import load_model
+from ..saving.seen import Seen
+from ..saving.writing import check_replaceable, model_files, saving_model
+from ..support.devices import AUTO, Device, choose_device, training_precision
 from ..support.errors import InputError
-from ..support.files import StrPath, whole_folder, write_json
-from ..support.plots import plot_curves
-from ..support.runtime import is_main_process, processes
+from ..support.files import StrPath, write_json
+from ..support.outputs import claimed
+from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .answer_vectors import has_text_tower
 from .building import grown_model, new_model
 from .families import family_of
 from .holdout import hold_out
-from .recipes import NO_ENCODER, Recipe, choose_recipe
-from .run_folder import RECORD, RunFolder
+from .plots import plot_curves
+from .recipe import NO_ENCODER, Recipe
+from .recipes import choose_recipe
+from .run_folder import RunFolder
 from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
-from .stages import fit_stages
+from .stages import Split, fit_stages
+
+
+@dataclass
+class Parent:
+    """The saved model that a run fine-tunes."""
+
+    model: VQAForAnswering
+    processor: MCANProcessor
+    seen: Seen
+    lineage: list[dict[str, Any]]  # its ancestors, and then itself
+    question_encoder: str | None
+
+    @classmethod
+    def load(cls, source: StrPath) -> Self:
+        model, processor = load_model(source)
+        history, seen = History.of(model, source), Seen.load(source)
+        itself: dict[str, Any] = {"name": public_names(source)[0], "weights": weights_digest(model)}
+        if history is None:
+            return cls(model, processor, replace(seen, is_complete=False), [itself], None)
+        itself |= {"data": history.data, "questions": history.questions}
+        return cls(model, processor, seen, [*history.ancestors, itself], history.question_encoder)
 
 
 def train(
@@ -52,6 +77,7 @@ def train(
     seed: int = 0,
     resume: bool = False,
     overwrite: bool = False,
+    device: Device = AUTO,
     **data_options: Unpack[DataOptions],
 ) -> dict[str, Any]:
     """Train a model and save it, whole, in `output`. Returns the record that is saved there as `training.json`.
@@ -62,7 +88,7 @@ def train(
             either, part of `data` is held out.
         group_by: Hold out by this column, such as a patient, and not by image.
         model: The family; `mcan` by default.
-        from_model: A saved model to fine-tune.
+        from_model: A saved model to fine-tune. With `model`, a variant of its family starts from its weights.
         recipe: `small-data`, `paper`, or a paper's recipe by name. By default, the size of the data decides.
         encoder, grid, image_size: The image encoder; see `ImageEncoder.from_name`.
         text_encoder: A pretrained question encoder, or "none" for word vectors.
@@ -70,79 +96,121 @@ def train(
         settings: Any field of `Recipe` or of the model's config.
         resume: Go on with the run in `output`, if there is one.
         overwrite: Replace a model in `output`, once the new one is ready.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     """
-    folder = RunFolder(output, resume, overwrite)
-    old, old_processor = load_model(from_model) if from_model else (None, None)
-    if old and any(option is not None for option in (model, encoder, grid, image_size, text_encoder, glove)):
-        raise InputError(f"With --from, the family and the encoders are those of {from_model}. Leave out their flags.")
-    reader = QuestionReader(data_options, old.config.visual_feat_dim if old else None)
-    examples = labelled(reader.examples(data, data_options.get("split"), group_by))
-    eval_examples = None
-    if eval is not None or eval_split:
-        eval_examples = labelled(reader.examples(data if eval is None else eval, eval_split))
-    image_encoder = old_processor.encoder if old_processor else choose_encoder(reader, encoder, grid, image_size)
+    device = choose_device(device)
+    precision = training_precision(device)
+    with claimed(output):
+        folder = RunFolder(output, resume, overwrite)
+        parent = Parent.load(from_model) if from_model else None
+        if parent and any(option is not None for option in (encoder, grid, image_size, text_encoder, glove)):
+            raise InputError(f"With --from, the encoders are those of {from_model}. Leave out their flags.")
+        reader = QuestionReader(data_options, parent.model.config.visual_feat_dim if parent else None)
+        if not folder.is_finished:
+            check_replaceable(output, reader.inputs(data, eval, glove) + model_files(from_model))
 
-    words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
-    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
-    changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
+        examples, data = reader.training_examples(data, eval_split, group_by)
+        eval = data if eval is None and eval_split else eval
+        eval_examples = None if eval is None else labelled(reader.examples(eval, eval_split))
 
-    def recipe_for(*sizes: Any) -> Recipe:
-        if old:
-            return fine_tuning_recipe(choose_recipe(recipe, family_of(old), *sizes), changes, old.config)
-        return fitting_recipe(choose_recipe(recipe, model, *sizes), changes, has_text_tower(image_encoder), bool(glove))
+        words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
+        flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
+        changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
+        image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
 
-    recipe_for()  # refuse a bad setting before any image is encoded
-    questions = reader.join(examples, image_encoder)
-    chosen = recipe_for(questions.columns["question"], len(set(questions.columns["image_id"])))
-    chosen = resumed_recipe(chosen, changes, folder.earlier_plan())
-    seen_before = load_seen(from_model)
-    seen_after = np.concatenate([seen_before, questions.fingerprints])
-    if eval_examples is None:
-        training, validation = hold_out(questions, chosen.holdout, group_by)
-    else:
-        training, validation = questions, reader.join(eval_examples, image_encoder)
-    del examples, eval_examples
-    seen = np.concatenate([seen_before, training.fingerprints])
-    if validation is not None and count_seen(validation, seen) > len(validation) / 2:
-        chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-    origins = {"glove": glove and Path(glove).name, "from_model": from_model and _public(from_model), "seed": seed}
-    folder.start(_plan(chosen, questions, validation) | origins)
-    if folder.is_finished:
-        return folder.record()
+        def recipe_for(has_grid: bool, *sizes: Any) -> Recipe:
+            if parent:
+                base = choose_recipe(recipe, model or family_of(parent.model), *sizes)
+                chosen = fine_tuning_recipe(base, changes, parent.model, parent.processor)
+            else:
+                base = choose_recipe(recipe, model, *sizes)
+                chosen = fitting_recipe(base, changes, has_text_tower(image_encoder), bool(glove), has_grid)
+            return resumed_recipe(chosen, changes, folder.earlier_plan())
 
-    if old and old_processor:
-        start = grown_model(old, old_processor, chosen, questions)
-    else:
-        start = new_model(chosen, questions, image_encoder, glove)
-    answerer, record = fit_stages(start, chosen, questions, training, validation, folder, seed)
-    record = {"plan": folder.plan, "data": _source_names(data), "fine_tuned": old is not None} | record
-    record["example_question"] = questions.columns["question"][0]
-    if is_main_process():
-        _save(answerer, record, seen_after, folder.path)
-        folder.discard_checkpoints()
-    processes().wait_for_everyone()
-    return record
+        tuned_blocks = recipe_for(has_grid=False).tuned_blocks  # this also refuses a bad setting before any encoding
+        if tuned_blocks and not parent:
+            if image_encoder is None or reader.features is not None:
+                raise InputError("tuned_blocks needs the pictures themselves. Leave out --features.")
+            image_encoder = image_encoder.with_tuned_blocks(tuned_blocks)
+        image_encoder = image_encoder and image_encoder.to(device)
+        questions = reader.join(examples, image_encoder)
+        has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
+        chosen = recipe_for(has_grid, questions.columns["question"], len(set(questions.columns["image_id"])))
+        _check_region_limit(chosen, questions, image_encoder)
+
+        seen = parent.seen if parent else Seen(is_complete=True)
+        seen_in_all = seen.adding(questions)  # first, so that the parts inherit the hashes
+        if eval_examples is None:
+            split = Split(questions, *hold_out(questions, chosen.holdout, group_by))
+        else:
+            split = Split(questions, questions, reader.join(eval_examples, image_encoder))
+        del examples, eval_examples
+        seen = seen.adding(split.training)
+        overlap = seen.overlap(split.validation) if split.validation else {}
+        if split.validation and 2 * (overlap["seen_in_training"] or 0) > len(split.validation):
+            chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
+        folder.start(_plan(chosen, split, parent, glove, seed))
+        if folder.is_finished:
+            return folder.record()
+
+        if parent:
+            blueprint = grown_model(parent.model, parent.processor, chosen, questions)
+        else:
+            blueprint = new_model(chosen, questions, image_encoder, glove)
+        answerer, results = fit_stages(blueprint, chosen, split, folder.checkpoints, seed, device)
+
+        pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
+        history = History(
+            plan=folder.plan,
+            data=public_names(data),
+            questions=len(questions if results["refitted"] else split.training),
+            parameters=answerer.model.num_parameters(only_trainable=True),
+            example_question=questions.columns["question"][0],
+            fine_tuned=parent is not None,
+            weights=weights_digest(answerer.model),
+            scored_data=None if eval is None else public_names(eval),
+            ancestors=parent.lineage if parent else [],
+            question_encoder=parent.question_encoder if parent else pretrained_words,
+            device=device.type,
+            precision=precision,
+            **results | {"scores": results["scores"] and results["scores"] | overlap},
+        )
+        if is_main_process():
+            _save(answerer, history, seen_in_all if history.refitted else seen, folder.path)
+            folder.discard_checkpoints()
+        wait_for_everyone()
+    return asdict(history)
 
 
-def _plan(recipe: Recipe, questions: Questions, validation: Questions | None) -> dict[str, Any]:
+def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:
+    if recipe.max_regions is None:
+        return
+    if encoder and encoder.tuned_blocks:
+        raise InputError("max_regions does not apply to tuned blocks. Choose a coarser --grid.")
+    if (first := questions.first_regions()).grid and recipe.max_regions < len(first.features):
+        logger.warning(f"max_regions={recipe.max_regions} leaves out the bottom of each grid of {len(first.features)}.")
+
+
+def _plan(recipe: Recipe, split: Split, parent: Parent | None, glove: StrPath | None, seed: int) -> dict[str, Any]:
     """What the weights depend on, and so what a resumed run must not change."""
     free = ("workers", "report_to", "checkpoint_steps")
     return {name: value for name, value in asdict(recipe).items() if name not in free} | {
-        "text_encoder": _public(recipe.text_encoder),
-        "data": describe(questions),
-        "held_out": validation and describe(validation),
-        "features": questions.first_regions().encoder,
+        "text_encoder": public_names(recipe.text_encoder)[0],
+        "data": describe(split.everything),
+        "held_out": split.validation and describe(split.validation),
+        "features": split.everything.first_regions().encoder,
+        "glove": glove and Path(glove).name,
+        "from_model": parent and parent.lineage[-1]["name"],
+        "from_weights": parent and parent.lineage[-1]["weights"],
+        "seed": seed,
     }
 
 
-def _save(answerer: Answerer, record: dict[str, Any], seen: np.ndarray, output: Path) -> None:
-    with whole_folder(output) as draft:
-        answerer.model.save_pretrained(draft)
-        answerer.processor.save_pretrained(draft)
-        save_seen(draft, seen)
-        write_json(draft / RECORD, record)
-        (draft / "README.md").write_text(model_card(answerer.model.config, answerer.processor, record), "utf-8")
-        plot_curves(record["history"], draft / "curves.png")
+def _save(answerer: Answerer, history: History, seen: Seen, output: Path) -> None:
+    with saving_model(answerer.model, answerer.processor, history, output) as draft:
+        seen.save(draft)
+        write_json(draft / RECORD, asdict(history))
+        plot_curves(history.history, draft / "curves.png")
 
 
 def choose_encoder(
@@ -151,8 +219,7 @@ def choose_encoder(
     """The encoder that the model will carry. For ready-made features, the one that made them, if that is known."""
     if reader.features is None:
         return ImageEncoder.from_name(str(name or DEFAULT_ENCODER), grid, size)
-    settings = next((store.encoder_settings for store in stores_in(reader.features)), None)
-    maker = ImageEncoder(**settings) if settings else None
+    maker = ImageEncoder(**settings) if (settings := encoder_settings_of(reader.features)) else None
     if name is None and grid is None and size is None:
         return maker
     if maker is None:
@@ -168,13 +235,3 @@ def describe(questions: Questions) -> str:
     for answers in questions.columns["answers"]:
         digest.update("\t".join(answers).encode() + b"\n")
     return f"{len(questions):,} questions with digest {digest.hexdigest()[:12]}"
-
-
-def _public(source: StrPath) -> str:
-    """A Hub id whole, and of a local path only its last part."""
-    return Path(source).name if Path(source).exists() else str(source)
-
-
-def _source_names(data: Any) -> list[str]:
-    sources = data if isinstance(data, list | tuple) else [data]
-    return [_public(source) if isinstance(source, str | Path) else "a data set in memory" for source in sources]

@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ..saving.history import RECORD
 from ..support.errors import InputError, reading
-from ..support.files import StrPath, holds_files, read_json, write_json
-from ..support.runtime import is_main_process, processes
+from ..support.files import StrPath, read_json, write_json
+from ..support.outputs import holds_files
+from ..support.runtime import is_main_process, wait_for_everyone
 
 FORMAT_VERSION = 1
-RECORD = "training.json"
 
 
 def check_same_plan(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
@@ -46,14 +47,14 @@ class RunFolder:
     def start(self, plan: dict[str, Any]) -> None:
         """Record what this run is or, on resuming, refuse to go on as another."""
         plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
-        processes().wait_for_everyone()
+        wait_for_everyone()
         if self._goes_on:
             check_same_plan(self.earlier_plan(), plan, self.path)
         elif is_main_process():
             self.discard_checkpoints()
             write_json(self._plan_file, plan)
         self.plan = plan
-        processes().wait_for_everyone()
+        wait_for_everyone()
 
     def record(self) -> dict[str, Any]:
         return read_json(self.path / RECORD)

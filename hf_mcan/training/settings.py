@@ -9,15 +9,18 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
+from ..models.modeling_vqa import VQAForAnswering
+from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, check_choice
 from .answer_vectors import NEED_TEXT_TOWER
-from .families import FAMILIES
-from .recipes import NO_ENCODER, SMALL_DATA, Recipe, small_data_rate
+from .families import FAMILIES, family_of
+from .recipe import NO_ENCODER, Recipe
+from .recipes import SMALL_DATA, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the calibration.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"logit_scale", "logit_shift"}
+DERIVED_FIELDS |= {"logit_scale", "logit_shift", "image_blocks_config", "whole_by_box"}
 
 
 def config_fields(model: str) -> list[str]:
@@ -56,19 +59,22 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
         raise InputError(f"Bad setting: {error.__cause__ or error}") from error
 
 
-def fitting_recipe(recipe: Recipe, changes: dict[str, Any], has_text_tower: bool, has_glove: bool) -> Recipe:
+def fitting_recipe(
+    recipe: Recipe, changes: dict[str, Any], has_text_tower: bool, has_glove: bool, has_grid: bool
+) -> Recipe:
     """For a new model: drop what the recipe cannot have with these encoders, and apply the user's changes."""
     has_text_encoder = changes.get("text_encoder", recipe.text_encoder) != NO_ENCODER
     if has_glove and has_text_encoder:
         raise InputError("Give --glove or --text-encoder, not both.")
     config = dict(recipe.config)
-    if has_text_encoder and recipe.model == "mcan":
+    if has_text_encoder and "question_encoder" in config_fields(recipe.model):
         config["question_encoder"] = "linear"
     if not has_text_encoder and (not has_glove or recipe.name == SMALL_DATA):
         config.pop("freeze_words", None)
     if not has_text_tower:
         config = {name: value for name, value in config.items() if name not in NEED_TEXT_TOWER}
-    return with_settings(replace(recipe, config=config), changes)
+    # The first regions of a detector are its best, but those of a grid are the top of the picture.
+    return with_settings(replace(recipe, config=config, max_regions=None if has_grid else recipe.max_regions), changes)
 
 
 def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]) -> Recipe:
@@ -80,11 +86,22 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
 
-def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], config: Any) -> Recipe:
-    """For a saved model, whose config stands."""
-    if "text_encoder" in changes:
-        raise InputError("With --from, the text encoder is the saved model's.")
-    recipe = replace(recipe, config={}, text_encoder=NO_ENCODER)
+def fine_tuning_recipe(
+    recipe: Recipe, changes: dict[str, Any], old: VQAForAnswering, processor: MCANProcessor
+) -> Recipe:
+    """For a saved model, whose config and processor stand."""
+    family, tuned_blocks = FAMILIES[recipe.model], processor.encoder.tuned_blocks if processor.encoder else 0
+    if "text_encoder" in changes or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
+        raise InputError("With --from, the text encoder and the tuned blocks are the saved model's.")
+    if not issubclass(family.model_class.config_class, type(old.config)):
+        raise InputError(f"{recipe.model} is not a variant of {old.config.model_type}, so it cannot start from one.")
+    limits: dict[str, Any] = {
+        "max_question_length": processor.max_question_length,
+        "max_regions": processor.max_regions,
+    }
+    config = {} if recipe.model == family_of(old) else family.variant
+    recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, **limits)
     if recipe.name == SMALL_DATA:
-        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(config.hidden_size))
+        width = getattr(old.config, "hidden_size", old.model.output_size)
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(width))
     return with_settings(recipe, changes)

@@ -1,8 +1,8 @@
 """`Trainer`, set up from a recipe."""
 
-import shutil
-from collections.abc import Callable
-from contextlib import closing
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,17 @@ from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
 from ..features.joining import Questions
-from ..support.errors import InputError
-from ..support.files import flush, write_text, writing
-from ..support.runtime import processes, progress
+from ..support.devices import training_precision, within_memory
+from ..support.errors import USER_ERRORS, InputError
+from ..support.files import writing
+from ..support.runtime import PATIENCE, agreed, process_count, progress
+from .checkpoints import WholeCheckpoints, last_whole_checkpoint
 from .optimization import loss_scale, make_optimizer, make_schedule
-from .recipes import Recipe
+from .recipe import Recipe
 
-WHOLE_MARK = "whole"
+# Any other way of starting a worker imports the user's script again, which then needs a `__main__` guard.
+CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
+GPU_WORKERS = 4
 SHORT_RUN_QUESTIONS = 50_000
 
 
@@ -32,6 +36,10 @@ class VQATrainer(Trainer):
         super().__init__(*args, **kwargs)
         self.accuracy = accuracy
         self.first_bad_step = torch.tensor(0, device=self.args.device)
+        if rank := self.args.process_index:  # or every process would draw the same dropout and noise
+            torch.manual_seed(hash((self.args.seed, rank)) % 2**32)
+        if self.args.fp16 and self.args.device.type == "cpu":  # where Accelerate would silently stay in fp32
+            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
 
     def _get_train_sampler(self, train_dataset: Any = None) -> RandomSampler:
         """Whole batches only, so that neither the processes nor the accumulation steps change what a step sees."""
@@ -63,26 +71,6 @@ class VQATrainer(Trainer):
         return metrics
 
 
-class WholeCheckpoints(TrainerCallback):
-    """Marks a checkpoint once all of it is on disk, and only then removes the ones before it."""
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        processes().wait_for_everyone()
-        if args.should_save:
-            newest = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            for file in newest.iterdir():
-                flush(file)
-            write_text(newest / WHOLE_MARK, "")
-            for older in set(newest.parent.glob("checkpoint-*")) - {newest}:
-                (older / WHOLE_MARK).unlink(missing_ok=True)
-                shutil.rmtree(older)
-
-
-def last_whole_checkpoint(folder: Path) -> str | None:
-    whole = [mark.parent for mark in folder.glob(f"checkpoint-*/{WHOLE_MARK}")]
-    return str(max(whole, key=lambda one: int(one.name.rpartition("-")[2]))) if whole else None
-
-
 class ProgressBar(TrainerCallback):
     """`Trainer`'s own bar prints its logs to standard output, which is for results."""
 
@@ -110,63 +98,86 @@ class ProgressBar(TrainerCallback):
 def fit(
     answerer: Answerer, recipe: Recipe, questions: Questions, validation: Questions | None, folder: Path, seed: int
 ) -> list[dict[str, float]]:
-    """Train the model in place, from the last checkpoint in `folder` if it has one. Returns the log."""
-    model, state = answerer.model, processes()
-    model.to(state.device)
+    """Train the model in place on its device, from the last checkpoint in `folder` if it has one. Returns the log."""
     if recipe.epochs == 0:
         return []
-    pieces = state.num_processes * recipe.accumulation_steps
+    model, pieces = answerer.model, process_count() * recipe.accumulation_steps
     if recipe.batch_size % pieces or len(questions) < pieces:
         raise InputError(
-            f"A batch of {min(recipe.batch_size, len(questions))} cannot be split evenly over {state.num_processes} "
+            f"A batch of {min(recipe.batch_size, len(questions))} cannot be split evenly over {process_count()} "
             f"processes and {recipe.accumulation_steps} accumulation steps. Change --batch-size."
         )
     recipe = replace(recipe, batch_size=min(recipe.batch_size, len(questions) // pieces * pieces))
-    steps_per_epoch = len(questions) // recipe.batch_size
-    epochs_between = 1 if len(questions) > SHORT_RUN_QUESTIONS else -(-recipe.epochs // 5)
-    on_gpu = state.device.type == "cuda"
-    workers = 4 * on_gpu if recipe.workers is None else recipe.workers
+    optimizer = make_optimizer(model, recipe)
+    bar = ProgressBar(f"Training on {len(questions):,} questions")
+    trainer = VQATrainer(
+        model,
+        _arguments(model, recipe, len(questions), validation is not None, folder, seed),
+        data_collator=VQACollator(answerer.processor, model.config, questions.regions, answerer.text_states),
+        train_dataset=questions,
+        eval_dataset=validation,
+        optimizers=(optimizer, make_schedule(optimizer, recipe, len(questions) // recipe.batch_size)),
+        callbacks=[WholeCheckpoints(), bar],
+        accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
+    )
+    trainer.remove_callback(PrinterCallback)
+    advice = f"Lower --batch-size from {recipe.batch_size}, or split each batch with --set accumulation_steps=N."
+    with closing(bar), writing(folder), within_memory(advice), _plain_errors_from_workers():
+        trainer.train(resume_from_checkpoint=agreed(last_whole_checkpoint(folder)))
+    # Score in fp32, as the saved model will. Accelerate's own unwrapping would strip our decorator with its autocast.
+    for wrapper in ("forward", "_original_forward"):
+        model.__dict__.pop(wrapper, None)
+    return trainer.state.log_history
+
+
+def _arguments(model: Any, recipe: Recipe, questions: int, validates: bool, folder: Path, seed: int) -> Any:
+    device, steps_per_epoch = model.device, questions // recipe.batch_size
+    steps_between = steps_per_epoch * (1 if questions > SHORT_RUN_QUESTIONS else -(-recipe.epochs // 5))
+    on_gpu, precision = device.type == "cuda", training_precision(device)
+    workers = GPU_WORKERS * (on_gpu and CAN_FORK) if recipe.workers is None else recipe.workers
     arguments = TrainingArguments(
         output_dir=str(folder),
         seed=seed,
         data_seed=seed,
         num_train_epochs=recipe.epochs,
-        per_device_train_batch_size=recipe.batch_size // pieces,
+        per_device_train_batch_size=recipe.batch_size // (process_count() * recipe.accumulation_steps),
         gradient_accumulation_steps=recipe.accumulation_steps,
         learning_rate=recipe.learning_rate,
         max_grad_norm=recipe.max_grad_norm / loss_scale(recipe),
-        use_cpu=state.device.type == "cpu",
-        bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+        use_cpu=device.type == "cpu",
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
         torch_compile=recipe.compile,
-        ddp_find_unused_parameters=False,
+        ddp_find_unused_parameters=model.model.image_blocks is not None,  # an encoder may hold a mask token or a pooler
+        ddp_timeout=int(PATIENCE.total_seconds()),
+        # Workers that outlived an epoch would draw other random numbers than a resumed run's.
         dataloader_num_workers=workers,
-        dataloader_persistent_workers=workers > 0,
+        dataloader_multiprocessing_context="fork" if workers and CAN_FORK else None,
         dataloader_pin_memory=on_gpu,
         accelerator_config={"non_blocking": on_gpu},
         remove_unused_columns=False,
-        eval_strategy="steps" if validation else "no",
-        eval_steps=epochs_between * steps_per_epoch,
-        save_steps=recipe.checkpoint_steps or epochs_between * steps_per_epoch,
+        eval_strategy="steps" if validates else "no",
+        eval_steps=steps_between,
+        save_steps=recipe.checkpoint_steps or steps_between,
         logging_steps=min(steps_per_epoch, 50),
         logging_nan_inf_filter=False,
         disable_tqdm=True,
         report_to=recipe.report_to,
     )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # several GPUs take a launcher; `DataParallel` would multiply the batch
-    optimizer = make_optimizer(model, recipe)
-    bar = ProgressBar(f"Training on {len(questions):,} questions")
-    trainer = VQATrainer(
-        model,
-        arguments,
-        data_collator=VQACollator(answerer.processor, model.config, questions.regions, answerer.text_states),
-        train_dataset=questions,
-        eval_dataset=validation,
-        optimizers=(optimizer, make_schedule(optimizer, recipe, steps_per_epoch)),
-        callbacks=[WholeCheckpoints(), bar],
-        accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
-    )
-    trainer.remove_callback(PrinterCallback)
-    with closing(bar), writing(folder):
-        trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # score in fp32, as the saved model will
-    return trainer.state.log_history
+    # `Trainer` would take the first GPU, and spread over the others with `DataParallel`, which multiplies the batch.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    arguments._setup_devices = arguments.distributed_state.device = device
+    if device.index is not None and device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    return arguments
+
+
+@contextmanager
+def _plain_errors_from_workers() -> Iterator[None]:
+    """PyTorch raises a loader worker's error again with the worker's traceback as its message."""
+    try:
+        yield
+    except USER_ERRORS as error:
+        if "in DataLoader worker process" not in str(error):
+            raise
+        raise type(error)(str(error).rpartition(f"{type(error).__name__}: ")[2].strip()) from error

@@ -60,7 +60,7 @@ def test_ten_answers_get_the_named_vqa_score(trained, table, variant, accuracy):
 
 
 def test_training_data_and_cut_questions_are_reported(trained, shapes, table, caplog):
-    assert hf_mcan.evaluate(trained, shapes / "train.csv")["seen_in_training"] >= 64
+    assert hf_mcan.evaluate(trained, shapes / "train.csv")["seen_in_training"] == 64
     with pytest.warns(UserWarning, match="cut short"):
         hf_mcan.predict(trained, table({"question": "red " * 70}))
     assert "was trained on" in caplog.text and "1 questions are over 64 tokens" in caplog.text

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hf_mcan import MCANConfig, MCANForVisualQuestionAnswering
-from hf_mcan.models.attention import attend
+from hf_mcan.models.attention import AttentionOptions, GuidedAttention, SelfAttention
 from hf_mcan.models.dropout import dropout
 from hf_mcan.models.rows import Rows
 
@@ -98,7 +98,17 @@ def test_wide_layers_have_the_same_gradients_one_by_one_as_padded():
     model, batch = tiny_model("mcan", hidden_size=256), random_batch((5, 2, 7), (40, 90, 1))
     outputs = [model(**batch, output_attentions=padded).logits.square().sum() for padded in (False, True)]
     assert_close(*(torch.autograd.grad(output, list(model.parameters())) for output in outputs), atol=1e-4, rtol=1e-3)
-    assert model.train()(**batch).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [SelfAttention, GuidedAttention])
+@pytest.mark.parametrize("width", [16, 256], ids=["padded", "one by one"])
+@torch.no_grad()
+def test_attention_drops_weights_in_training_and_keeps_their_mean(kind, width):
+    layer, regions, words = kind(width, 4, 0.5), *(Rows(torch.ones(1, n, dtype=torch.bool)) for n in (16, 3))
+    inputs = [torch.randn(16, width), regions] + [torch.randn(3, width), words] * (kind is GuidedAttention)
+    expected = layer.eval()(*inputs)[0]
+    errors = torch.stack([layer.train()(*inputs)[0] for _ in range(400)]) - expected
+    assert errors.mean(0).norm() < errors[0].norm() / 10 > 0.01
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
@@ -113,8 +123,8 @@ def test_scores_of_112_and_96_give_weights_of_88_and_12_percent():
     query, keys = torch.ones(1, 64), torch.tensor([[112 / 64], [96 / 64]]).expand(2, 64)
     values = torch.eye(2, 64)
     layouts = Rows(torch.ones(1, 1, dtype=torch.bool)), Rows(torch.ones(1, 2, dtype=torch.bool))
-    _, weights = attend((query, keys, values), *layouts, heads=1, rate=0.0, keep_weights=True)
-    fused, _ = attend((query, keys, values), *layouts, heads=1, rate=0.0, keep_weights=False)
+    _, weights = SelfAttention(64, 1, 0).attend((query, keys, values), *layouts, AttentionOptions(keep_weights=True))
+    fused, _ = SelfAttention(64, 1, 0).attend((query, keys, values), *layouts)
     assert weights.flatten().tolist() == pytest.approx([0.88, 0.12], abs=0.001)
     assert fused[0, :2].tolist() == pytest.approx([0.88, 0.12], abs=0.001)
 

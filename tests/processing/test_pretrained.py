@@ -54,3 +54,14 @@ def test_no_flags_from_a_table_to_the_pipeline(need, shapes, tmp_path):
     assert len(AutoProcessor.from_pretrained(tmp_path / "model").encoder.revision) == 40
     vqa = pipeline("visual-question-answering", model=str(tmp_path / "model"))
     assert vqa(shapes / "images" / "train-blue-0.png", "What color is this?")[0]["answer"] == "blue"
+
+
+@pytest.mark.parametrize("name", ["google/siglip2-base-patch16-224", "timm/resnet18.a1_in1k"])
+def test_an_encoder_trains_saves_loads_and_answers(need, name, shapes, tmp_path):
+    need(name)
+    if name.startswith("timm/"):
+        pytest.importorskip("timm", reason="timm needs torchvision: `make test-timm` runs this")
+    hf_mcan.train(shapes / "test.csv", tmp_path, encoder=name, text_encoder="none", settings={"holdout": 0})
+    assert AutoConfig.from_pretrained(tmp_path).answer_prior == ("siglip2" in name)
+    vqa = pipeline("visual-question-answering", model=str(tmp_path))
+    assert vqa(shapes / "images" / "train-blue-0.png", "What colour is it?")[0]["answer"] == "blue"

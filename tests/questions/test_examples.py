@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import hf_mcan
 from hf_mcan import InputError, load_examples
 
 ROWS = [
@@ -133,7 +134,7 @@ def test_broken_json_is_shown_where_it_breaks(name, content, message, tmp_path):
 def test_any_column_can_be_named(tmp_path):
     file = write_table(tmp_path / "a.csv", [{"scan": "x", "frage": "Was?", "question": "What?", "gold": "y"}])
     [row] = load_examples(file, columns={"image_id": "scan", "question": "frage", "answer": "gold"})
-    assert row == {"question": "Was?", "image_id": "x", "answer": "y", "answers": ["y"]}
+    assert row == {"question": "Was?", "image_id": "x", "answer": "y", "answers": ["y"], "original_question": "What?"}
     with pytest.raises(InputError, match="Did you mean 'question'"):
         load_examples(file, columns={"qestion": "frage"})
 
@@ -234,3 +235,25 @@ def test_a_mutated_file_gives_examples_or_our_error(suffix, tmp_path, start, len
         assert all(load_examples(file)["question"])
     except InputError as error:
         assert file.name in str(error)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_a_users_other_columns_are_kept(suffix, tmp_path):
+    rows = [row | {"Ward no.": "007", "program": "nightly"} for row in ROWS]
+    file = tmp_path / f"data{suffix}"
+    datasets.Dataset.from_list(rows).to_parquet(file) if suffix == ".parquet" else write_table(file, rows)
+    assert [{name: row[name] for name in rows[0]} for row in load_examples(file)] == rows
+
+
+def test_answers_with_scores_are_taught_and_scored_by_them(trained, picture, tmp_path):
+    rows = [
+        {"image": picture, "question": "What colour is it?", "label": {"red": 0.3, "blue": 0.9}},
+        {"image": picture, "question": "What colour is it?", "answers": ["red"], "answer_scores": [0.6]},
+    ]
+    examples = load_examples(file := write_table(tmp_path / "a.json", rows))
+    assert examples["answer"][:] == ["blue", "red"] and hf_mcan.evaluate(trained, file)["accuracy"] == 45
+    config = hf_mcan.MCANConfig(id2label={0: "red", 1: "blue"})
+    labels = hf_mcan.VQACollator(hf_mcan.MCANProcessor.from_pretrained(trained), config)(list(examples))["labels"]
+    assert labels.flatten().tolist() == pytest.approx([0.3, 0.9, 0.6, 0])
+    with pytest.raises(InputError, match="row 1: 1 answers need as many scores from 0 to 1"):
+        load_examples(write_table(file, [rows[0] | {"label": {"red": 3}}]))

@@ -24,6 +24,13 @@ model = transformers.AutoModelForVisualQuestionAnswering.from_pretrained(sys.arg
 model.push_to_hub("team/pushed", token=sys.argv[2])
 model.classifier.bias.data += 1
 model.push_to_hub("team/changed", token=sys.argv[2])
+model.save_pretrained(sys.argv[1])
+hf_mcan.publish(sys.argv[1], "team/saved-over", token=sys.argv[2])
+for name in ("team/public", "team/secret", "team/429", "team/503"):
+    try:
+        hf_mcan.publish(sys.argv[1], name, token=sys.argv[2], private=True)
+    except hf_mcan.InputError as error:
+        print(error)
 """
 LOAD = """
 import json, sys
@@ -46,6 +53,7 @@ def published(trained, tmp_path_factory):
     model = shutil.copytree(trained, folder / "model")
     (model / "training_args.bin").write_bytes(b"a pickle")
     with MockHub() as hub:
+        hub.repositories["team/public"] = {}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_XET": "1"}
@@ -54,7 +62,7 @@ def published(trained, tmp_path_factory):
 
 
 def test_a_missing_token_and_a_refusal_are_explained(published):
-    hub, _, (no_token, refusal, url) = published
+    hub, _, (no_token, refusal, url, *_) = published
     assert (
         "hf auth login" in no_token
         and "403 You may not write here" in refusal
@@ -70,11 +78,22 @@ def test_only_the_model_goes_up_with_a_valid_card(published, trained, name):
     card = ModelCard(files["README.md"].decode())
     assert card.data.pipeline_tag == "visual-question-answering" and f'model="{name}"' in card.text
     record = json.loads((trained / "training.json").read_text())
-    assert card.data.eval_results[0].metric_value == record["scores"]["accuracy"]
+    assert f"| All | 8 | {record['scores']['accuracy']} |" in card.text
 
 
-def test_changed_weights_do_not_get_the_old_scores(published):
-    assert b"None has been measured" in published[0].repositories["team/changed"]["README.md"]
+@pytest.mark.parametrize("name", ["team/changed", "team/saved-over"])
+def test_changed_weights_do_not_get_the_old_scores(published, name):
+    assert b"None has been measured" in published[0].repositories[name]["README.md"]
+
+
+def test_a_private_model_never_goes_to_a_public_repository(published):
+    hub, _, printed = published
+    assert hub.repositories["team/public"] == {} and "is public" in printed[3]
+    assert "model.safetensors" in hub.repositories["team/secret"]
+
+
+def test_a_busy_hub_is_not_blamed_on_the_token(published):
+    assert all("try again later" in line and "token" not in line for line in published[2][-2:])
 
 
 @pytest.mark.parametrize(

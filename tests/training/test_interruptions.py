@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 
 import pytest
 from forked import run
@@ -20,7 +21,9 @@ def whole_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     settings = {"hidden_size": 32, "word_dim": 16, "checkpoint_steps": 3}  # mid-epoch too, with dropout and a final fit
     options = feature_task(folder) | {"text_encoder": "none", "epochs": 4, "batch_size": 8, "settings": settings}
-    status, seconds, _ = run("train", options | {"output": folder / "whole"})
+    status, seconds, _ = run(
+        "train", options | {"output": folder / "whole"}, 300, folder / "whole/checkpoints/plan.json"
+    )
     assert status == 0
     return options, weights_of(folder / "whole"), seconds
 
@@ -29,8 +32,13 @@ def whole_run(tmp_path_factory):
 def test_a_killed_run_resumes_to_the_uninterrupted_weights(whole_run, kill, tmp_path):
     options, expected, seconds = whole_run
     moment = seconds * (kill + random.Random(kill).random()) / KILLS
-    while run("train", options | {"output": (output := tmp_path / str(moment))}, kill_after=moment).status == 0:
-        moment *= 0.9  # it had already finished
+    for attempt in range(20):
+        output = tmp_path / str(attempt)
+        ending = run("train", options | {"output": output}, moment, output / "checkpoints" / "plan.json")
+        if is_unfinished := (output / "checkpoints" / "plan.json").exists():
+            break
+        moment *= 0.8  # it had already finished
+    assert is_unfinished and ending.status == -signal.SIGKILL
     if (output / "config.json").exists():
         assert_close(weights_of(output), expected, atol=0, rtol=0)
     assert run("train", options | {"output": output, "resume": True}).status == 0
@@ -51,21 +59,23 @@ def test_a_full_disk_loses_nothing_that_was_saved(whole_run, tmp_path):
 
 def test_a_killed_extraction_leaves_whole_shards_and_goes_on(shapes, encoder, tmp_path):
     options = {"source": shapes / "images", "encoder": encoder}
-    seconds = run("extract", options | {"output": tmp_path / "whole"}).seconds
+    assert run("extract", options | {"output": tmp_path / "whole"}).status == 0
     expected = {key: regions.features for key, regions in hf_mcan.load_regions(tmp_path / "whole").items()}
     options["output"] = tmp_path / "store"
     assert run("extract", options, largest_file=1000).status == 28
-    for share in (0.6, 0.8, 0.9):
-        run("extract", options, kill_after=seconds * share)
+    assert run("extract", options, kill_at_shard=3).status == -signal.SIGKILL
+    assert 0 < len(hf_mcan.load_regions(options["output"])) < len(expected)
     assert_close({key: one.features for key, one in hf_mcan.extract(**options).items()}, expected, atol=2e-3, rtol=0)
 
 
 def test_a_killed_comparison_goes_on_to_the_same_models_and_table(whole_run, tmp_path):
     options = {name: value for name, value in whole_run[0].items() if name != "batch_size"}
     options |= {"eval": options["data"], "models": ["mcan"], "seeds": 1}
-    status, seconds, _ = run("compare", options | {"output": tmp_path / "whole"})
+    status, seconds, _ = run("compare", options | {"output": tmp_path / "whole"}, 300, tmp_path / "whole" / "plan.json")
     for kill in range(KILLS // 2):  # each goes on from the one before
-        run("compare", options | {"output": tmp_path / "killed"}, seconds * random.Random(kill).uniform(0.1, 0.6))
+        moment = seconds * random.Random(kill).uniform(0.05, 0.25)
+        ending = run("compare", options | {"output": tmp_path / "killed"}, moment, tmp_path / "killed" / "plan.json")
+        assert kill or (ending.status == -signal.SIGKILL and not (tmp_path / "killed" / "results.json").exists())
     assert status == run("compare", options | {"output": tmp_path / "killed"}).status == 0
 
     def outcome(folder):

@@ -1,5 +1,4 @@
 import gzip
-import json
 import logging
 import shutil
 
@@ -9,13 +8,11 @@ import pytest
 import torch
 from helpers import (
     QUICK,
-    ROOT,
     WIDTH,
     feature_task,
-    free_port,
+    in_two_processes,
     make_encoder,
     random_batch,
-    run_python,
     tiny_model,
     weights_of,
     write_table,
@@ -90,7 +87,8 @@ def test_nothing_held_out_shares_its_image_or_group(column):
 
 
 def test_group_by_reads_its_column(task):
-    assert hf_mcan.train(**task, group_by="answer")["scores"]["accuracy"] < 100
+    scores = hf_mcan.train(**task, group_by="answer")["scores"]  # by image, it would be 6 questions of both kinds
+    assert (scores["questions"], scores["commonest_answer_accuracy"], scores["answers_covered"]) == (12, 100, 0)
     with pytest.raises(InputError, match="'patient'"):
         hf_mcan.train(**task, group_by="patient", overwrite=True)
 
@@ -153,7 +151,7 @@ def test_a_text_encoder_is_saved_whole_and_frozen_or_tuned(task, text_encoder, f
     monkeypatch.setattr(TextEncoder, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
     hf_mcan.train(**task | {"text_encoder": source, "epochs": 4, "settings": {"freeze_words": frozen}})
     assert (len(calls) <= 2) == frozen
-    before = hf_mcan.training.text_encoders.load_text_model(str(source))[0].embeddings.word_embeddings.weight
+    before = hf_mcan.training.text_models.load_text_model(str(source))[0].embeddings.word_embeddings.weight
     shutil.rmtree(source)
     model = AutoModelForVisualQuestionAnswering.from_pretrained(task["output"])
     assert (
@@ -342,18 +340,7 @@ def test_two_processes_give_the_weights_of_one(encoder, shapes, tmp_path):
         "eval": str(shapes / "test.csv"),
     }
     options |= {"data": str(shapes / "train.csv"), "learning_rate": 0.1, "settings": NOTHING_RANDOM | {"epsilon": 1}}
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    run_python(*launcher, ROOT / "tests" / "in_two_processes.py", tmp_path, json.dumps(options))
-    ranks = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
+    ranks = in_two_processes("train_and_extract", tmp_path, options)
     assert ranks == [{"world_size": 2, "encoded": 24, "extracted": 24, "scored": 24}] * 2
     hf_mcan.train(**options, output=tmp_path / "one")
     assert_same_weights(tmp_path / "one", tmp_path / "two")

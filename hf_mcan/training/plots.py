@@ -1,27 +1,11 @@
-"""Plots of training and of comparisons, and the ground that all plots share."""
+"""Plots of training and of comparisons."""
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from .errors import need
-from .files import StrPath, whole_file
-from .runtime import logger
-
-BLUE, GREY = "#3572b0", "#6b7480"
-
-
-@contextmanager
-def new_figure(width: float, height: float, file: StrPath | None) -> Iterator[Any]:
-    """A figure that needs no display, is saved to `file` if there is one, and takes no text for mathematics."""
-    with need("matplotlib", "plot").rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 10}):
-        figure = need("matplotlib.figure", "plot").Figure((width, height), dpi=110, layout="constrained")
-        yield figure
-        if file is not None:
-            with whole_file(file) as draft:
-                figure.savefig(draft, format=Path(file).suffix[1:] or "png")
+from ..support.figures import BLUE, GREY, new_figure
+from ..support.files import StrPath
+from ..support.runtime import logger
 
 
 def plot_curves(history: list[dict[str, float]], file: StrPath) -> None:

@@ -1,0 +1,76 @@
+"""How every family is initialised, loaded, saved and uploaded."""
+
+import importlib
+import inspect
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
+
+
+class VQAPreTrainedModel(PreTrainedModel):
+    base_model_prefix = "model"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+
+    def _init_weights(self, module: nn.Module) -> None:
+        # The papers' recipes rely on PyTorch's own initialisation.
+        if reset := getattr(module, "reset_parameters", None):
+            reset()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        model.after_loading({key for key, *_ in report["mismatched_keys"]})
+        return (model, report) if output_loading_info else model
+
+    def after_loading(self, resized: set[str]) -> None:
+        """`resized` names the weights that were started afresh, because the saved ones had another shape."""
+        self.base_model.freeze_as_configured()  # loading makes every weight trainable again
+
+    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
+        """Also copy the model's code, for `trust_remote_code=True` where its package is not installed."""
+        folder = Path(save_directory)
+        classes = {"AutoConfig": type(self.config), "AutoModel": type(self.base_model)}
+        classes |= {} if self.base_model is self else {"AutoModelForVisualQuestionAnswering": type(self)}
+        sources = {name: source for name, one in classes.items() if (source := _source_of(one))}
+        self.config.__dict__.pop("auto_map", None)
+        if sources.keys() == classes.keys():
+            self.config.auto_map = {name: f"{sources[name].stem}.{one.__name__}" for name, one in classes.items()}
+            if is_main_process:
+                _copy_code(set(sources.values()), folder)
+        super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)
+        if is_main_process and (folder / "config.json").exists():
+            for weights in folder.glob("model*.safetensors"):  # safetensors makes them private, whatever the umask
+                shutil.copymode(folder / "config.json", weights)
+
+    def push_to_hub(self, repo_id: str, processor: Any = None, **kwargs: Any) -> Any:
+        """Upload the model with a generated card, and with `processor` or the one saved beside it."""
+        if __package__ == "hf_mcan.models":  # and not a checkpoint's copy, which has no card to write
+            return importlib.import_module("hf_mcan.sharing.publishing").upload(self, repo_id, processor, **kwargs)
+        if processor is not None:
+            processor.push_to_hub(repo_id, **kwargs)
+        return super().push_to_hub(repo_id, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: str = "AutoModel") -> None:
+        """Nothing to do: the code is always saved."""
+
+
+def _source_of(one: type) -> Path | None:
+    """A class from a notebook, a script or a function has no module that another process could import."""
+    module = sys.modules.get(one.__module__)
+    if one.__module__ == "__main__" or getattr(module, one.__name__, None) is not one:
+        return None
+    return Path(inspect.getfile(one)) if getattr(module, "__file__", None) else None
+
+
+def _copy_code(sources: set[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in sources | {Path(file) for source in sources for file in get_relative_import_files(source)}:
+        shutil.copyfile(file, folder / file.name)

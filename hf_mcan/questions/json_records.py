@@ -1,0 +1,91 @@
+"""JSON files of questions: plain records, and the benchmarks' own layouts."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..support.errors import InputError, json_problem, listing, reading
+from ..support.files import read_json
+from .answers import normalize_answer
+from .tables import Numbered
+
+
+def _slim(record: dict) -> Any:
+    """Keep only the text of each annotator's answer, which makes VQA v2's 6.5 million of them fit in memory."""
+    if "answer_confidence" in record and "question" not in record and isinstance(record.get("answer"), str):
+        return sys.intern(record["answer"])
+    for bulky, benchmarks_mark in (("program", "question_family_index"), ("semantic", "semanticStr")):  # CLEVR, GQA
+        if benchmarks_mark in record:
+            record.pop(bulky, None)
+    return record
+
+
+_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "object_hook": _slim}
+
+
+def read_json_lines(file: Path) -> Iterator[Numbered]:
+    decoder = json.JSONDecoder(**_AS_TEXT)
+    with file.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                try:
+                    yield number, decoder.decode(line)
+                except json.JSONDecodeError as error:
+                    raise InputError(
+                        f"{file}, row {number}: {json_problem(error)}. Each line holds one record."
+                    ) from error
+
+
+def read_any_json(file: Path) -> Any:
+    try:
+        return read_json(file, **_AS_TEXT)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        return [record for _, record in read_json_lines(file)]  # `Dataset.to_json` writes lines, whatever the name
+
+
+def is_visual_genome(content: list) -> bool:
+    return bool(content) and isinstance(content[0], dict) and "qas" in content[0]
+
+
+def visual_genome(content: list) -> Iterator[dict]:
+    """Its answers are phrases: "Two."."""
+    return (qa | {"answer": normalize_answer(qa["answer"])} for image in content for qa in image["qas"])
+
+
+def vqa(content: dict) -> Iterator[dict]:
+    """Also OK-VQA and CLEVR."""
+    split = {"split": content["data_subtype"]} if "data_subtype" in content else {}
+    return (record | split for record in content["questions"])
+
+
+def is_gqa(content: dict) -> bool:
+    return bool(content) and all(isinstance(record, dict) and "question" in record for record in content.values())
+
+
+def gqa(content: dict) -> Iterator[dict]:
+    for question_id, record in content.items():
+        types = {"question_type": record["types"].get("structural")} if "types" in record else {}
+        yield {"question_id": question_id} | types | record
+
+
+def is_one_record(content: dict) -> bool:
+    return "annotations" not in content and any(isinstance(value, str) for value in content.values())
+
+
+def read_annotations(files: list[Path]) -> dict[tuple[str, str | None], dict]:
+    """VQA annotations by question id and image id. Visual Genome's question ids also occur in VQA."""
+    annotations: dict[tuple[str, str | None], dict] = {}
+    for file in files:
+        with reading(file):
+            content = read_json(file, **_AS_TEXT)
+            if isinstance(content, dict) and "annotations" not in content:
+                raise InputError(f"{file} has no 'annotations'; its keys are {listing(content)}.")
+            for record in content["annotations"] if isinstance(content, dict) else content:
+                key = record["question_id"], record.get("image_id")
+                if annotations.setdefault(key, record) != record:
+                    raise InputError(f"{file}: question {key[0]} is annotated twice, differently.")
+    return annotations

@@ -1,0 +1,91 @@
+"""The one record of a model's past. `training.json` holds it, and every card is written from it."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from ..support.errors import reading
+from ..support.files import StrPath, read_json
+
+RECORD = "training.json"
+FEWEST_FOR_A_HEADLINE = 100  # questions; on fewer, the 95% interval is over 20 points wide
+
+
+def weights_digest(model: Any) -> str:
+    """Of the weights and the answers that they stand for."""
+    digest = hashlib.sha256(json.dumps(sorted(model.config.id2label.items())).encode())
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def public_names(data: Any) -> list[str]:
+    """A Hub id whole, and of a local path only its last part."""
+    names = []
+    for source in data if isinstance(data, list | tuple) else [data]:
+        if not isinstance(source, str | Path):
+            names.append("a data set in memory")
+        else:
+            names.append(Path(source).resolve().name if Path(source).exists() else str(source))
+    return names
+
+
+@dataclass
+class History:
+    """
+    Args:
+        plan: The recipe, and digests of the data.
+        data, questions: The names of the training data, and how many of its questions trained these weights.
+        weights: The digest of the saved weights. None in a record that cannot tell.
+        scored_weights: The digest of the weights that `scores` belong to, which a final fit replaces.
+        scored_data: The names of the data behind `scores`, or None if that was held out of `data`.
+        scores: As `evaluate` gives them, with their overlap with what the scored weights were trained on.
+        ancestors: The models that this one was fine-tuned from, oldest first, each with its `name`, `weights` and, if
+            they are known, its `data` and `questions`.
+        question_encoder: The name of the pretrained text encoder, if it is known.
+        history: `Trainer`'s log.
+    """
+
+    plan: dict[str, Any]
+    data: list[str]
+    questions: int
+    parameters: int
+    example_question: str
+    fine_tuned: bool = False
+    refitted: bool = False
+    weights: str | None = None
+    scored_weights: str | None = None
+    scored_data: list[str] | None = None
+    scores: dict[str, Any] | None = None
+    calibration: list[float] = field(default_factory=lambda: [1.0, 0.0])
+    ancestors: list[dict[str, Any]] = field(default_factory=list)
+    question_encoder: str | None = None
+    device: str | None = None
+    precision: str | None = None
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: Any, folder: StrPath | None) -> Self | None:
+        """The record in `folder`, unless the model's weights have changed since."""
+        if not folder or not (file := Path(folder, RECORD)).exists():
+            return None
+        with reading(file):
+            record = read_json(file)
+            history = cls(**{one.name: record[one.name] for one in fields(cls) if one.name in record})
+        if history.question_encoder is None and history.plan["text_encoder"] != "none":
+            history.question_encoder = history.plan["text_encoder"]
+        return history if history.weights in (None, weights_digest(model)) else None
+
+    @property
+    def scores_own_weights(self) -> bool:
+        return self.weights is not None and self.weights == self.scored_weights
+
+    @property
+    def has_headline(self) -> bool:
+        """Whether the accuracy may stand alone, as it does in the Hub's metadata."""
+        if not (self.scores and self.scores_own_weights):
+            return False
+        return self.scores["questions"] >= FEWEST_FOR_A_HEADLINE and self.scores["on_known_pictures"] == 0

@@ -1,0 +1,90 @@
+"""Checks on an output, made before the work starts, and the lock that gives a folder to one run."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .errors import InputError
+from .files import PARTIAL, StrPath
+from .runtime import agreed, is_main_process
+
+LOCK = f".lock{PARTIAL}"
+
+
+def paths_among(*inputs: Any) -> list[Path]:
+    """The inputs that are paths, in lists or not. The others are in memory."""
+    flat = (one for given in inputs for one in (given if isinstance(given, list | tuple) else [given]))
+    return [Path(one) for one in flat if isinstance(one, str | os.PathLike)]
+
+
+def check_spared(outputs: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
+    """Refuse to overwrite an input, or a file in an input folder, under whatever name or link."""
+    for output in (Path(one) for one in outputs if Path(one).exists()):
+        places = {_identity(place) for place in (output, *output.resolve().parents)}
+        for given in inputs:
+            if _identity(given) in places:
+                raise InputError(f"{output} is the data or the model to be read ({given}). Write elsewhere.")
+
+
+def _identity(path: StrPath) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (found := Path(path).stat()).st_dev, found.st_ino
+    return None
+
+
+def check_writable(target: StrPath, is_folder: bool = False) -> None:
+    target = Path(target)
+    if target.exists() and target.is_dir() != is_folder:
+        found, wanted = ("file", "folder") if is_folder else ("folder", "file")
+        raise InputError(f"{target} is a {found}, and the output must be a {wanted}.")
+    nearest = next(place for place in [target] * is_folder + list(target.absolute().parents) if place.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {target}: {error.strerror}.") from error
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether anything but a lock and abandoned drafts is there."""
+    return any(file.is_file() and PARTIAL not in str(file.relative_to(folder)) for file in folder.rglob("*"))
+
+
+def check_unused(folder: StrPath, overwrite: bool) -> None:
+    if holds_files(Path(folder)) and not overwrite:
+        raise InputError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
+
+
+@contextmanager
+def claimed(folder: StrPath) -> Iterator[None]:
+    """Hold a folder for this run alone. The system frees the lock if the run is killed."""
+    folder = Path(folder)
+    check_writable(folder, is_folder=True)
+    with ExitStack() as stack:
+        is_taken = False
+        if is_main_process():
+            if not folder.exists():
+                stack.callback(_remove_if_empty, folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / LOCK, timeout=0))
+                stack.callback(_remove_lock, folder / LOCK)
+            except Timeout:
+                is_taken = True
+        if agreed(is_taken):
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another folder.")
+        yield
+
+
+def _remove_lock(file: Path) -> None:
+    with suppress(OSError):  # Windows keeps an open file, and `filelock` removes it there
+        file.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

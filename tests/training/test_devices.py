@@ -1,0 +1,179 @@
+"""Whatever a GPU turns on, turned on here. With a GPU, the same tests run on it."""
+
+import inspect
+import multiprocessing
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, feature_task, in_two_processes, random_batch, run_python, tiny_model, write_table
+from lifecycle import go_through_it_all
+from torch.testing import assert_close
+from transformers import AutoModelForVisualQuestionAnswering, pipeline
+
+import hf_mcan
+from hf_mcan import InputError
+from hf_mcan.models import rows
+
+every_family = pytest.mark.parametrize("name", hf_mcan.FAMILIES)
+
+
+@pytest.fixture
+def task(tmp_path):
+    return feature_task(tmp_path)
+
+
+@every_family
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision(name, precision, dtype, task, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+    scaled, scale = [], torch.amp.GradScaler.scale
+    monkeypatch.setattr(torch.amp.GradScaler, "scale", lambda self, loss: scaled.append(1) or scale(self, loss))
+    if precision == "fp16":  # a step that overflows is skipped, and would move the interruption
+        monkeypatch.setattr(torch.amp.GradScaler, "__init__", _with_small_scale(torch.amp.GradScaler.__init__))
+    record, types = go_through_it_all(name, task, tmp_path)
+    assert dtype in types and record["precision"] == precision and bool(scaled) == (precision == "fp16")
+
+
+def _with_small_scale(init):
+    return lambda self, *arguments, **options: init(self, *arguments, **options | {"init_scale": 16.0})
+
+
+def test_fp16_skips_the_steps_that_overflow(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    record = hf_mcan.train(**task | QUICK | {"epochs": 12}, output=tmp_path / "model", eval=task["data"])
+    assert record["scores"]["accuracy"] > 90
+
+
+@every_family
+def test_loader_workers(name, task, tmp_path, monkeypatch):
+    collate = hf_mcan.VQACollator.__call__
+
+    def noted(self, examples):
+        if torch.utils.data.get_worker_info():
+            (tmp_path / "a worker ran").touch()
+        return collate(self, examples)
+
+    monkeypatch.setattr(hf_mcan.VQACollator, "__call__", noted)
+    go_through_it_all(name, task, tmp_path, workers=1)
+    assert (tmp_path / "a worker ran").exists()
+
+
+@every_family
+def test_padded_rows_under_compile(name, task, tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):  # traced as ever, but not turned into C++, which takes minutes for each family
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    compile = partial(torch.compile, backend=backend, dynamic=True)
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model))
+    go_through_it_all(name, task, tmp_path, compile=True)
+    assert graphs
+
+
+def test_two_processes_with_workers_and_bf16(task, tmp_path):
+    expected = {"world_size": 2} | dict.fromkeys(hf_mcan.FAMILIES, True)
+    assert in_two_processes("every_family", tmp_path, task) == [expected] * 2
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    return in_two_processes("draws_and_patience", folder, feature_task(folder))
+
+
+def test_each_process_draws_its_own_noise(two_ranks):
+    first, second = (set(rank["draws"]) for rank in two_ranks)
+    assert first and second and not first & second
+
+
+def test_processes_wait_hours_for_one_that_reads_or_encodes(two_ranks):
+    assert all(rank["patience"] >= 12 * 3600 for rank in two_ranks)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="workers are off by default here")
+def test_a_script_with_workers_needs_no_main_guard(task, tmp_path):
+    options = {name: str(value) for name, value in task.items()} | QUICK | {"settings": {"workers": 1, "holdout": 0}}
+    (script := tmp_path / "script.py").write_text(
+        "import multiprocessing, hf_mcan\n"
+        "multiprocessing.set_start_method('spawn', force=True)  # the default on macOS\n"
+        f"hf_mcan.train(output='model', **{options!r})\n"
+    )
+    run_python(script, cwd=tmp_path)
+    assert (tmp_path / "model" / "config.json").exists()
+
+
+def test_a_workers_error_is_one_plain_message(task, tmp_path):
+    (task["features"] / "7.npy").write_bytes(b"not an array")
+    settings = {"workers": 1, "holdout": 0, "standardize_features": False}
+    with pytest.raises(InputError, match=r"^Cannot read the features of image 7 [^\n]*$"):
+        hf_mcan.train(**task | QUICK | {"settings": settings}, output=tmp_path / "model")
+
+
+@pytest.mark.parametrize("command", ["demo", "train", "evaluate", "predict", "ask", "extract", "compare", "serve"])
+def test_whatever_computes_takes_a_device(cli, command):
+    assert inspect.signature(getattr(hf_mcan, command)).parameters["device"].default == "auto"
+    assert "--device" in cli(f"{command} --help")[1]
+
+
+def test_the_device_is_announced_and_a_wrong_one_is_refused(cli, trained, shapes):
+    assert "Device: cpu, fp32." in cli(f"evaluate {trained} {shapes}/test.csv --device cpu")[2]
+    for device, message in (("gpu", "no device 'gpu'"), ("cuda:99", "no cuda")):
+        with pytest.raises(InputError, match=message):
+            hf_mcan.evaluate(trained, shapes / "test.csv", device=device)
+
+
+def test_apples_gpu_is_taken_only_when_named_and_never_by_several_processes(trained, picture, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    assert hf_mcan.ask(trained, picture, "Is it red?")[0]["answer"] == "yes"
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="cannot share mps"):
+        hf_mcan.ask(trained, picture, "Is it red?", device="mps")
+
+
+@every_family
+def test_where_each_shape_costs_memory_the_padding_stays(name, monkeypatch):
+    model, counts = tiny_model(name), set()
+    batches = [random_batch((5, 2, 7), (4, 12, last)) for last in (1, 5, 9)]
+    expected = [model(**batch).logits for batch in batches]
+    monkeypatch.setattr(rows, "PADDED_DEVICES", {"cpu"})
+    model.model.standardizer.register_forward_hook(lambda _, __, output: counts.add(len(output)))
+    assert_close([model(**batch).logits for batch in batches], expected, atol=2e-5, rtol=1e-4)
+    assert counts == {36}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_trained_model_with_a_text_encoder_loads_in_half_precision(dtype, shapes, encoder, text_encoder, tmp_path):
+    options = {"encoder": encoder, "text_encoder": text_encoder, "epochs": 15, "settings": {"holdout": 0}}
+    hf_mcan.train(shapes / "train.csv", tmp_path, **options)
+    model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path, dtype=dtype)
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+    vqa = pipeline("vqa", model=str(tmp_path), dtype=dtype)
+    assert vqa(shapes / "images" / "test-blue-0.png", "What colour is it?")[0]["answer"] == "blue"
+
+
+def test_running_out_of_memory_names_the_batch_size(tmp_path):
+    from forked import run
+
+    np.save(tmp_path / "0.npy", np.ones((4096, 4), np.float32))
+    table = write_table(tmp_path / "a.csv", [{"image_id": 0, "question": "q", "answer": "a"}] * 64)
+    options = QUICK | {"data": table, "features": tmp_path / "0.npy", "output": tmp_path / "model", "batch_size": 64}
+    ending = run("train", options | {"device": "cpu"} if torch.cuda.is_available() else options, memory=4 * 2**30)
+    assert ending.status == 2 and "Out of memory" in ending.message and "--batch-size" in ending.message
+
+
+def test_answering_halves_a_batch_that_does_not_fit(trained, shapes, monkeypatch):
+    expected, forward = hf_mcan.predict(trained, shapes / "test.csv"), hf_mcan.MCANModel.fuse
+
+    def cramped(self, inputs, output_attentions):
+        if len(inputs.word_vectors) > 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, inputs, output_attentions)
+
+    monkeypatch.setattr(hf_mcan.MCANModel, "fuse", cramped)
+    assert hf_mcan.predict(trained, shapes / "test.csv") == expected
