@@ -54,13 +54,13 @@ def machine():
     return f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores, torch {torch.__version__}"
 
 
-def publish(name, header, rows, note=""):
-    """Writes results/NAME.json, and the table between NAME's two marks in docs/speed.md."""
+def publish(name, header, rows, note="", page="speed.md"):
+    """Writes results/NAME.json, and the table between NAME's two marks in that page of the docs."""
     (HERE / "results").mkdir(exist_ok=True)
     record = {"machine": machine(), "note": note, "rows": [dict(zip(header, row, strict=True)) for row in rows]}
     (HERE / "results" / f"{name}.json").write_text(json.dumps(record, indent=2) + "\n")
     table = f"{markdown_table(header, rows)}\n\n{f'Measured on {machine()}. {note}'.strip()}"
     print(table)
-    page, mark = HERE.parent / "docs" / "speed.md", f"<!-- {name} -->"
+    page, mark = HERE.parent / "docs" / page, f"<!-- {name} -->"
     if page.exists() and len(parts := page.read_text().split(mark)) == 3:
         page.write_text(mark.join([parts[0], f"\n{table}\n", parts[2]]))

@@ -103,6 +103,9 @@ def train(
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
+    preset: Annotated[
+        str, Option(help="fast; or best, which also consults a pretrained VQA model.", rich_help_panel=o.MODEL)
+    ] = "fast",
 ) -> None:
     """Train a model on questions about images, and save it."""
     record = library().train(**library_keywords(context, "as_json"))

@@ -62,7 +62,7 @@ class Answerer:
         examples = check(reader.examples(data, options.get("split")))
         if output is not None and getattr(examples.features.get("image"), "dtype", None) == "string":
             check_spared([output], filter(None, dict.fromkeys(examples["image"][:])))
-        questions = reader.join(examples, self.processor.encoder)
+        questions = reader.join(examples, self.processor.encoder, self.processor.grounder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
 
@@ -88,7 +88,7 @@ class Answerer:
         return torch.stack(self._map(questions, lambda logits: [row.clone() for row in logits.float().cpu()]))
 
     def _map(self, questions: Questions, reduce: Callable[[Tensor], list]) -> list:
-        collate = VQACollator(self.processor, None, questions.regions, self.text_states, share_images=True)
+        collate = VQACollator(self.processor, None, questions.regions, self.text_states, True, questions.readings)
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
         results: list[tuple[int, Any]] = []

@@ -7,13 +7,21 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..features.grounding import reading_key
 from ..processing.processor import MCANProcessor
 from ..questions.answer_list import AnswerList
 from ..questions.image_files import file_id
 from ..questions.references import References
 from ..support.errors import InputError
 
-VISUAL_INPUTS = ("visual_feats", "visual_attention_mask", "visual_pos", "whole_region", "pixel_values")
+VISUAL_INPUTS = (
+    "visual_feats",
+    "visual_attention_mask",
+    "visual_pos",
+    "whole_region",
+    "pixel_values",
+    "grounded_feats",
+)
 
 
 def token_key(ids: Sequence[int]) -> str:
@@ -31,6 +39,7 @@ class VQACollator:
         regions: Image id to `Regions`, from `load_regions` or `extract`. Without it, each batch's images are encoded.
         text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
+        readings: A grounder's readings, by `reading_key`. Without them, it reads each batch.
     """
 
     def __init__(
@@ -40,8 +49,9 @@ class VQACollator:
         regions: Mapping[str, Any] | None = None,
         text_states: Mapping[str, Any] | None = None,
         share_images: bool = False,
+        readings: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.processor, self.regions = processor, regions
+        self.processor, self.regions, self.readings = processor, regions, readings
         self.text_states, self.share_images = text_states, share_images
         self.answers = None if config is None else AnswerList.of(config)
         self.vote_shares = config is not None and config.loss != "bce"
@@ -62,17 +72,22 @@ class VQACollator:
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def _visual_inputs(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-        inputs = {}
+        inputs, questions = {}, [example.get("question", "") for example in examples]
         if self.regions is None:
             images = self.processor.to_regions([example["image"] for example in examples])
         else:
             keys = [
                 str(one["image_id"]) if one.get("image_id") is not None else file_id(one["image"]) for one in examples
             ]
+            if self.readings is not None:
+                pairs = zip(keys, questions, strict=True)
+                inputs["grounded_feats"] = np.concatenate([self.readings[reading_key(*pair)] for pair in pairs])
             if self.share_images:
                 rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
                 inputs["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
             images = [self.regions[key] for key in keys]
+        if self.readings is None:
+            inputs |= self.processor.ground(images, questions)
         # The store's fp16 is widened in the model, after the padding is gone and on its device.
         dtype = getattr(_array_of(images[0]), "dtype", np.float32)
         return inputs | self.processor.pad_regions(images, dtype)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +12,13 @@ import numpy as np
 from ..answering.answerer import Answerer
 from ..features.joining import Questions
 from ..questions.answer_list import AnswerList
-from ..questions.answers import label_key
+from ..questions.answers import label_key, normalize_answer
 from .calibration import MIN_QUESTIONS, calibration_bins, calibration_error
 from .scores import DEFAULT_VARIANT, metric_name, question_score
 
 COVERAGES = (10, 25, 50, 75, 90, 100)
+RESAMPLES = 1000
+NUMBER = re.compile(r"\d*\.?\d+")
 
 
 @dataclass
@@ -59,11 +62,11 @@ def summarize(
         "commonest_answer": commonest,
         "commonest_answer_accuracy": percent([question_score(commonest, answers, variant) for answers in references]),
         "metric": metric_name(references, variant),
-        "interval_95": wilson_interval(float(outcome.scores.mean()), len(questions)),
+        "interval_95": interval_over_pictures(outcome.scores, questions.columns["image_id"]),
         "answers_covered": sum(covered),
         "answer_coverage": percent(covered),
         "shuffled_accuracy": None if shuffled is None else percent(Outcome.of(answerer, shuffled, variant).scores),
-        "by_answer_type": by_type(questions.columns.get("answer_type"), outcome.scores),
+        "by_answer_type": by_type(answer_types(questions), outcome.scores),
         "by_question_type": by_type(questions.columns.get("question_type"), outcome.scores),
         "calibration_error": calibration_error(bins),
         "calibration": bins,
@@ -89,13 +92,33 @@ def cautions(scores: dict[str, Any]) -> list[str]:
     return found
 
 
-def wilson_interval(mean: float, count: int, z: float = 1.96) -> list[float]:
+def interval_over_pictures(scores: np.ndarray, pictures: list[str]) -> list[float]:
+    """Wilson's interval, for as many independent questions as would vary as much as resampling the pictures does."""
+    owners = np.unique(pictures, return_inverse=True)[1]
+    earned, asked = np.bincount(owners, scores), np.bincount(owners)
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(len(asked), size=len(asked)) for _ in range(RESAMPLES))
+    variance, mean = np.var([earned[draw].sum() / asked[draw].sum() for draw in draws]), float(scores.mean())
+    return wilson_interval(mean, min(len(scores), mean * (1 - mean) / variance) if variance > 0 else len(scores))
+
+
+def answer_types(questions: Questions) -> list[str | None]:
+    """The data's own, or else VQA's three, told from each question's answer."""
+    if "answer_type" in questions.columns:
+        return questions.columns["answer_type"]
+    answers = (normalize_answer(references.consensus()) for references in questions.columns["answers"])
+    return ["yes/no" if one in ("yes", "no") else "number" if NUMBER.fullmatch(one) else "other" for one in answers]
+
+
+def wilson_interval(mean: float, count: float, z: float = 1.96) -> list[float]:
     centre, spread = mean + z**2 / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / count) ** 2 / 4)
     return [percent(max(centre + side, 0) / (1 + z**2 / count)) for side in (-spread, spread)]
 
 
 def shuffle_pictures(questions: Questions) -> Questions | None:
-    """The same questions, each about another of their pictures."""
+    """The same questions, each about another of their pictures. A grounder would have to read them all again."""
+    if questions.readings is not None:
+        return None
     keys = list(dict.fromkeys(questions.columns["image_id"]))
     random.Random(0).shuffle(keys)
     other = dict(zip(keys, keys[1:] + keys[:1], strict=True))

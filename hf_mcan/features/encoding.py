@@ -26,7 +26,7 @@ class PixelSource(Mapping[str, Pixels]):
         self.encoder, self.sources = encoder, sources
 
     def __getitem__(self, key: str) -> Pixels:
-        return Pixels(self.encoder.resize(_read(self.sources[key])), self.encoder.identity)
+        return Pixels(self.encoder.resize(read_source(self.sources[key])), self.encoder.identity)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sources)
@@ -84,7 +84,7 @@ def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
 
     def problem(key: str) -> str | None:
         try:
-            _read(sources[key])
+            read_source(sources[key])
         except ValueError as error:
             return str(error).removeprefix("Cannot read the image ")
         return None
@@ -104,7 +104,7 @@ def encode_into(
         with ThreadPoolExecutor(_readers()) as pool:
             for start in range(0, len(keys), READ_AHEAD):
                 batch = keys[start : start + READ_AHEAD]
-                yield from encoder.encode(pool.map(lambda key: encoder.resize(_read(sources[key])), batch))
+                yield from encoder.encode(pool.map(lambda key: encoder.resize(read_source(sources[key])), batch))
 
     fill(store, sources, encode, "images", encoder.device, origin)
 
@@ -117,7 +117,7 @@ def report_problems(problems: list[str], skip: bool, outcome: str) -> None:
         logger.warning(f"Skipping {outcome}: {listing(problems)}")
 
 
-def _read(source: Any) -> Image:
+def read_source(source: Any) -> Image:
     """An embedded image is given as a function that fetches it, so that they are not all in memory at once."""
     return read_picture(source() if callable(source) else source)
 

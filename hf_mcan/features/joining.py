@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
+from ..processing.grounder import Grounder
 from ..processing.regions import Regions
 from ..questions.examples import labelled, load_examples, training_rows
 from ..questions.references import References
@@ -22,6 +23,7 @@ from ..support.outputs import paths_among
 from ..support.runtime import agreed
 from .cache import cache_for
 from .encoding import PixelSource, encode_into, hash_images, report_problems, unreadable, unreadable_features
+from .grounding import readings_of
 from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
 from .store import HEADER, FeatureStore, Origin
@@ -55,6 +57,7 @@ class Questions:
 
     columns: dict[str, list]
     regions: Mapping[str, Any]
+    readings: Mapping[str, np.ndarray] | None = None  # a grounder's, by `reading_key`
 
     def __len__(self) -> int:
         return len(self.columns["question"])
@@ -138,8 +141,10 @@ class QuestionReader:
         examples = self.examples(data, split := self.options.get("split"), group_by)
         return ExamplesRead(labelled(examples if split else training_rows(examples, eval_split)), data)
 
-    def join(self, examples: Any, encoder: ImageEncoder | None) -> Questions:
-        """Find or encode every example's regions."""
+    def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
+        """Find or encode every example's regions, and have any grounder read its question."""
+        if grounder is not None and self.features is not None:
+            raise InputError("A grounder reads the pictures themselves. Leave out --features.")
         columns = _text_columns(examples)
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
@@ -147,9 +152,18 @@ class QuestionReader:
         elif encoder is None:
             raise InputError("This model was trained on ready-made regions and has no image encoder. Pass --features.")
         else:
-            keys, usable, regions = self._encode(examples, columns, encoder)
+            if "image" not in examples.column_names:
+                raise InputError(
+                    "The data has image ids and no paths. Say where they are, with --images or --features."
+                )
+            keys, sources, problems = hash_images(examples, columns.get("image"))
+            usable, regions = self._encode(keys, sources, problems, encoder)
         questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions)
-        return questions.select(usable) if len(usable) < len(keys) else questions
+        questions = questions.select(usable) if len(usable) < len(keys) else questions
+        if grounder is not None:
+            pictures, texts = questions.columns["image_id"], questions.columns["question"]
+            questions.readings = readings_of(grounder, pictures, texts, sources)
+        return questions
 
     def _match(self, examples: Any, columns: dict[str, list], features: Mapping) -> tuple[list[str], dict[str, str]]:
         digests = nothing = [None] * len(examples)
@@ -162,18 +176,15 @@ class QuestionReader:
             problems |= unreadable_features(features, [key for key in dict.fromkeys(keys) if key not in problems])
         return keys, problems
 
-    def _encode(self, examples: Any, columns: dict[str, list], encoder: ImageEncoder) -> tuple[list, list, Any]:
-        if "image" not in examples.column_names:
-            raise InputError("The data has image ids and no paths. Say where they are, with --images or --features.")
-        keys, sources, problems = hash_images(examples, columns.get("image"))
+    def _encode(self, keys: list[str], sources: dict, problems: dict, encoder: ImageEncoder) -> tuple[list[int], Any]:
         if encoder.gives_pixels:
-            return keys, self._usable(keys, problems | unreadable(sources)), PixelSource(encoder, sources)
+            return self._usable(keys, problems | unreadable(sources)), PixelSource(encoder, sources)
         store = cache_for(encoder.identity, FeatureStore)
         pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
         problems |= unreadable(pending)
         usable = self._usable(keys, problems)
         encode_into(store, encoder, {key: source for key, source in pending.items() if key not in problems}, Origin)
-        return keys, usable, store
+        return usable, store
 
     def _usable(self, keys: list[str], problems: dict[str, str]) -> list[int]:
         usable = [row for row, key in enumerate(keys) if key not in problems]

@@ -28,6 +28,7 @@ class VQAConfig(PreTrainedConfig):
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
+        grounded_dim: The width of a grounder's readings, if the model takes its answer scores as a prior.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
@@ -48,6 +49,7 @@ class VQAConfig(PreTrainedConfig):
     answer_vectors: bool = False
     answer_prior: bool = False
     answer_mentions: bool = False
+    grounded_dim: int | None = None
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
     logit_scale: float | int = 1.0

@@ -13,6 +13,7 @@ from transformers.utils import can_return_tuple
 
 from .answer_text import AnswerText
 from .configuration_vqa import VQAConfig
+from .grounded_prior import GroundedPrior
 from .image_blocks import ImageBlocks
 from .inputs import Inputs
 from .layers import Standardizer, add_outputs, with_rows
@@ -76,6 +77,7 @@ class VQAModel(VQAPreTrainedModel):
         pixel_values: Tensor | None = None,
         whole_region: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        grounded_feats: Tensor | None = None,
     ) -> VQAModelOutput:
         """
         Args:
@@ -93,6 +95,7 @@ class VQAModel(VQAPreTrainedModel):
             pixel_values: (images, 3, height, width), for a model that owns its whole image encoder.
             whole_region: (images,); which region is the whole picture.
             token_type_ids: Ignored: a question is one segment.
+            grounded_feats: (batch, grounded_dim); the processor's grounder's readings, which only the answer head uses.
         """
         input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds)
         if self.image_blocks is not None:
@@ -240,6 +243,9 @@ class VQAForAnswering(VQAPreTrainedModel):
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
         reads_answers = config.answer_vectors or config.answer_mentions or config.reads_whole_image
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
+        self.grounded_prior = None
+        if config.grounded_dim and not config.blind:
+            self.grounded_prior = GroundedPrior(self.model.output_size, config.num_labels, config.grounded_dim)
         self.post_init()
 
     def after_loading(self, resized: set[str]) -> None:
@@ -248,12 +254,12 @@ class VQAForAnswering(VQAPreTrainedModel):
         config.name_answers([config.id2label[index] for index in range(config.num_labels)])
         if any(name.startswith("classifier.") for name in resized):  # a new head, which nothing old describes
             config.logit_scale, config.logit_shift = 1.0, 0.0
-            if self.answer_text is not None:
-                self.answer_text = None
+            if self.answer_text is not None or self.grounded_prior is not None:
+                self.answer_text = self.grounded_prior = config.grounded_dim = None
                 config.answer_vectors = config.answer_prior = config.answer_mentions = False
                 warnings.warn(
-                    "The new answers have no text vectors, so answer_vectors, answer_prior and answer_mentions are "
-                    "now off. `hf-mcan train --from` adds answers and keeps them on.",
+                    "The new answers have no text vectors, so answer_vectors, answer_prior, answer_mentions and "
+                    "any grounded prior are now off. `hf-mcan train --from` adds answers and keeps them on.",
                     stacklevel=1,
                 )
 
@@ -301,6 +307,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         pixel_values: Tensor | None = None,
         whole_region: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        grounded_feats: Tensor | None = None,
     ) -> VQAOutput:
         """Takes the inputs of `VQAModel.forward`, and these.
 
@@ -318,6 +325,10 @@ class VQAForAnswering(VQAPreTrainedModel):
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
             logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
+        if self.grounded_prior is not None:
+            if grounded_feats is None:
+                raise ModelInputError("`grounded_feats` is missing. Give the model's processor `images`.")
+            logits = logits + self.grounded_prior(output.pooler_output, grounded_feats)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
         loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)

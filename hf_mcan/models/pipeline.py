@@ -71,7 +71,7 @@ class VQAPipeline(Pipeline):
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
         with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
-        return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
+            return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
 
     def _forward(self, inputs: Mapping) -> dict:
         return {"logits": self.model(**inputs, return_dict=True).logits}

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-PADDED_DEVICES = {"mps"}  # they keep a kernel for each shape, and packing makes many shapes
+# These keep a kernel for each shape that they meet, and packing makes a new one in every batch.
+PADDED_DEVICES = {"mps"}
 
 
 class Rows:
     """Moves between a padded batch, (batch, items, ...), and its rows, (rows, ...).
 
-    Under `torch.compile` and on `PADDED_DEVICES` the padding stays among the rows, so that no shape depends on the data.
+    Under `torch.compile` and on `PADDED_DEVICES` the rows include the padding, so that no shape depends on the data.
     """
 
     def __init__(self, mask: Tensor) -> None:

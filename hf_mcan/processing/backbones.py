@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .blip import BlipGrounder
 from .detector import Detector
 from .errors import InputError
 
@@ -37,6 +38,7 @@ class Backbone:
         size: A side in pixels, in place of the checkpoint's own.
         parts: The paths of its `blocks`, and of any `norm` and `head` after them, so that the last blocks can be tuned.
         text_tower: The class of a text model whose pooled vectors share a space with the pictures'.
+        grounder: Makes, as `detector` does, a module like `BlipGrounder` that reads questions against a picture.
     """
 
     network: str | type = "AutoModel"
@@ -49,6 +51,7 @@ class Backbone:
     size: int | None = None
     parts: dict[str, str] = field(default_factory=dict)
     text_tower: str | None = None
+    grounder: Callable[..., nn.Module] | None = None
 
     @property
     def can_be_tuned_whole(self) -> bool:
@@ -91,6 +94,10 @@ def _call_timm(network: Any, pixel_values: Tensor) -> tuple[Tensor, None]:
     return states.permute(0, 3, 1, 2) if channels_last else states, None
 
 
+def _call_blip(network: Any, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
+    return call_on_pixels(network.vision_model, pixel_values, interpolate_pos_encoding=True)
+
+
 _SIGLIP = Backbone(
     "SiglipVisionModel",
     pooled=True,
@@ -111,6 +118,7 @@ BACKBONES: dict[str, Backbone] = {
     "siglip2_vision_model": _NAFLEX,
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
+    "blip": Backbone("BlipForQuestionAnswering", _call_blip, _class_tokens(1), grounder=BlipGrounder),
     "dinov2": _DINOV2,
     "dinov2_with_registers": _DINOV2,
     "dinov3_vit": Backbone(leading=_class_tokens(1)),

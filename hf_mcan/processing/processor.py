@@ -5,6 +5,7 @@ import json
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +16,12 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from .encoder import ImageEncoder
 from .errors import InputError
+from .grounder import Grounder
 from .pictures import read_picture
 from .regions import Regions
 
 MAX_QUESTION_CHARACTERS = 10_000
-ENCODER_FOLDER = "image_encoder"
+ENCODER_FOLDER, GROUNDER_FOLDER = "image_encoder", "grounder"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
@@ -32,6 +34,7 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: Tokens past this are cut, with a warning.
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
+        grounder: A frozen model that reads each question against its picture, for the model's `grounded_feats`.
     """
 
     model_input_names = ["input_ids", "attention_mask", "visual_feats", "visual_attention_mask", "visual_pos"]
@@ -43,6 +46,7 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: int = 64,
         max_regions: int | None = None,
         feature_source: str | None = None,
+        grounder: Grounder | dict | None = None,
     ) -> None:
         super().__init__(tokenizer)
         if isinstance(encoder, dict):
@@ -51,6 +55,7 @@ class MCANProcessor(ProcessorMixin):
         self.max_question_length = max_question_length
         self.max_regions = max_regions
         self.feature_source = feature_source
+        self.grounder = Grounder(**grounder) if isinstance(grounder, dict) else grounder
         self._last_picture: tuple[Any, Regions] | None = None
 
     def __call__(
@@ -89,6 +94,7 @@ class MCANProcessor(ProcessorMixin):
             raise InputError(f"Got {len(questions)} questions for {len(regions)} images.")
 
         inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
+        inputs |= self.ground(regions, questions)
         if share_images:
             distinct = {id(one): one for one in regions}
             rows = {key: row for row, key in enumerate(distinct)}
@@ -151,6 +157,21 @@ class MCANProcessor(ProcessorMixin):
             inputs["whole_region"] = np.array(wholes)
         return inputs
 
+    def ground(self, regions: Sequence[Any], questions: Sequence[str]) -> dict[str, np.ndarray]:
+        """Any grounder's readings. `regions` are from `to_regions`, which keeps the pictures for it."""
+        if self.grounder is None:
+            return {}
+        if any(getattr(one, "grounder_pixels", None) is None for one in regions):
+            raise InputError("This model reads each question against its picture, so it takes pictures, not regions.")
+        asked: dict[int, list[int]] = {}
+        for row, one in enumerate(regions):
+            asked.setdefault(id(one), []).append(row)
+        readings: dict[int, np.ndarray] = {}
+        for rows in asked.values():
+            own = self.grounder.read(regions[rows[0]].grounder_pixels, [questions[row] for row in rows])
+            readings |= dict(zip(rows, own, strict=True))
+        return {"grounded_feats": np.stack([readings[row] for row in range(len(regions))])}
+
     def check_source(self, identity: str | None) -> None:
         expected = self.feature_source if self.encoder is None else self.encoder.identity
         if identity and expected and identity != expected:
@@ -170,29 +191,40 @@ class MCANProcessor(ProcessorMixin):
                 "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
                 "way, or train one with an encoder."
             )
-        pixels = {key: self.encoder.resize(read_picture(found[key], timeout)) for key in unencoded}
+        pixels, for_grounder = {}, {}
+        for key in unencoded:
+            pixels[key] = self.encoder.resize(opened := read_picture(found[key], timeout))
+            for_grounder[key] = self.grounder.resize(opened) if self.grounder else None
         contents = {key: (self.encoder.identity, picture.tobytes()) for key, picture in pixels.items()}
         known = dict([self._last_picture]) if self._last_picture else {}
         new = {contents[key]: picture for key, picture in pixels.items() if contents[key] not in known}
         known.update(zip(new, self.encoder.encode(list(new.values())), strict=True))
         last = contents[unencoded[-1]]
         self._last_picture = last, known[last]
-        return [known[contents[key]] if key in contents else found[key] for key in keys]
+        for key, content in contents.items():
+            found[key] = replace(known[content], grounder_pixels=for_grounder[key]) if self.grounder else known[content]
+        return [found[key] for key in keys]
 
     def to(self, device: torch.device | str) -> Self:
         """Choose where images are encoded."""
-        if self.encoder is not None:
-            self.encoder.to(device)
+        for part in self._frozen_parts().values():
+            part.to(device)
         return self
 
+    def _frozen_parts(self) -> dict[str, ImageEncoder]:
+        """By the subfolder that each is copied to, if it came from a local folder."""
+        return {name: part for name, part in ((ENCODER_FOLDER, self.encoder), (GROUNDER_FOLDER, self.grounder)) if part}
+
     def to_dict(self) -> dict[str, Any]:
-        encoder = None if self.encoder is None else self.encoder.to_dict()
-        if self.encoder is not None and self.encoder.is_local:
-            encoder = self.encoder.to_dict() | {"name": ENCODER_FOLDER}
+        parts = {
+            name: part.to_dict() | ({"name": name} if part.is_local else {})
+            for name, part in self._frozen_parts().items()
+        }
         return {
             "processor_class": MCANProcessor.__name__,
             "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
-            "encoder": encoder,
+            "encoder": parts.get(ENCODER_FOLDER),
+            "grounder": parts.get(GROUNDER_FOLDER),
             "max_question_length": self.max_question_length,
             "max_regions": self.max_regions,
             "feature_source": self.feature_source,
@@ -205,8 +237,9 @@ class MCANProcessor(ProcessorMixin):
         source = inspect.getfile(MCANProcessor)
         for file in (source, *get_relative_import_files(source)):
             shutil.copyfile(file, folder / Path(file).name)
-        if self.encoder is not None and self.encoder.is_local:
-            self.encoder.copy_to(folder / ENCODER_FOLDER)
+        for name, part in self._frozen_parts().items():
+            if part.is_local:
+                part.copy_to(folder / name)
         files = super().save_pretrained(str(folder))
         _forget_local_paths(folder / "tokenizer_config.json")
         if push_to_hub:
@@ -216,10 +249,10 @@ class MCANProcessor(ProcessorMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
-        encoder = (loaded[0] if isinstance(loaded, tuple) else loaded).encoder
-        if encoder is not None and encoder.is_local and encoder.name == ENCODER_FOLDER:
-            hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-            encoder.find_in(str(pretrained_model_name_or_path), Path(kwargs.get("subfolder", ""), ENCODER_FOLDER), hub)
+        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        for name, part in (loaded[0] if isinstance(loaded, tuple) else loaded)._frozen_parts().items():
+            if part.is_local and part.name == name:
+                part.find_in(str(pretrained_model_name_or_path), Path(kwargs.get("subfolder", ""), name), hub)
         return loaded
 
     @classmethod

@@ -20,6 +20,7 @@ class Regions:
         grid: (rows, columns), if the regions are the cells of a grid, row by row.
         encoder: The identity of the encoder that made them.
         whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
+        grounder_pixels: The picture itself, at the size that the processor's grounder takes.
     """
 
     features: np.ndarray
@@ -27,6 +28,7 @@ class Regions:
     grid: tuple[int, int] | None = None
     encoder: str | None = None
     whole: int | None = None
+    grounder_pixels: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features)
@@ -52,6 +54,7 @@ class Pixels:
 
     rgb: np.ndarray
     encoder: str
+    grounder_pixels: np.ndarray | None = None
 
 
 def boxes_with_whole(grid: int) -> np.ndarray:

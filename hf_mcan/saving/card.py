@@ -42,6 +42,7 @@ def model_card(
         ("Architecture", family),
         ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
         ("Questions", words),
+        *([("Prior over the answers", processor.grounder.identity)] if processor and processor.grounder else []),
         ("Answers", f"{config.num_labels:,}, such as: {answers}"),
         *(_training_facts(history) if history else []),
     ]

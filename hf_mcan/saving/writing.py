@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..processing.processor import ENCODER_FOLDER, MCANProcessor
+from ..processing.processor import ENCODER_FOLDER, GROUNDER_FOLDER, MCANProcessor
 from ..support.files import StrPath, matching, whole_folder
 from ..support.outputs import check_spared
 from .card import model_card
@@ -18,7 +18,7 @@ MODEL_FILES = (
     *("model*.safetensors", "pytorch_model*.bin", "*.index.json", "modeling_*.py", "configuration_*.py"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
-    *("processor_config.json", "preprocessor_config.json", f"{ENCODER_FOLDER}/*"),
+    *("processor_config.json", "preprocessor_config.json", f"{ENCODER_FOLDER}/*", f"{GROUNDER_FOLDER}/*"),
     *("README.md", "curves.png", RECORD, SEEN_FILE),
 )
 

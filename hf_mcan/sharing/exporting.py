@@ -75,6 +75,8 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
 
 
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
+    if processor.grounder is not None:
+        raise InputError("A model with a grounder cannot be exported. Train one with --preset fast.")
     encoder, blocks = processor.encoder, network.model.image_blocks
     network.model.image_blocks = None  # they go into the image encoder's graph
     ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)

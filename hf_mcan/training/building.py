@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..features.grounding import reading_key
 from ..features.joining import Questions
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
+from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
 from ..questions.answer_list import AnswerList
@@ -39,7 +41,9 @@ class Blueprint:
     known_answers: int = 0  # the first so many were learnt before this run
 
 
-def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, glove: StrPath | None) -> Blueprint:
+def new_model(
+    recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, grounder: Grounder | None, glove: StrPath | None
+) -> Blueprint:
     """Words and answers come from all of `questions`."""
     answers = AnswerList([])
     answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
@@ -50,7 +54,10 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
     settings |= tuned.config_fields if tuned else {"visual_feat_dim": first.features.shape[1]}
     settings["id2label"] = dict(enumerate(answers.names))
     source = None if encoder else first.encoder or FEATURE_FILES
-    processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source)
+    processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source, grounder)
+    if grounder is not None:
+        table = grounder.answer_table(answers.names)
+        settings["grounded_dim"] = table.shape[1]
 
     model_class = FAMILIES[recipe.model].model_class
     config = model_class.config_class(**recipe.config | settings)
@@ -79,6 +86,8 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
                 texts = training.columns["question"][:: -(-len(training) // SAMPLED_QUESTIONS)]
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
                 mentions.set_answers(_answer_tokens(tokenizer, answers.names), **inputs)
+        if model.grounded_prior is not None:
+            model.grounded_prior.set_answers(table, _sample_readings(training))
         return model
 
     return Blueprint(build, processor)
@@ -112,6 +121,13 @@ def _sample(questions: Questions) -> list[Any]:
     return [questions.regions[key] for key in keys[:: -(-len(keys) // SAMPLED_IMAGES)]]
 
 
+def _sample_readings(questions: Questions) -> Tensor:
+    assert questions.readings is not None
+    keys = list(map(reading_key, questions.columns["image_id"], questions.columns["question"]))
+    sample = [questions.readings[key] for key in keys[:: -(-len(keys) // SAMPLED_QUESTIONS)]]
+    return torch.from_numpy(np.concatenate(sample))
+
+
 def _standardize(model: VQAForAnswering, features: Tensor) -> None:
     spread = features.std(0, correction=0)
     # A feature that hardly varies in training must not be magnified without bound later.
@@ -143,6 +159,8 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
         encoder = processor.encoder if old.answer_text is not None and has_text_tower(processor.encoder) else None
         vectors = answer_vectors(encoder, added) if encoder else None
         old.add_answers(added, vectors, _answer_tokens(processor.tokenizer, added))
+        if old.grounded_prior is not None and processor.grounder is not None:
+            old.grounded_prior.set_answers(processor.grounder.answer_table(added), _sample_readings(questions), known)
 
     model_class = FAMILIES[recipe.model].model_class
     fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}

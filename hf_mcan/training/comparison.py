@@ -95,7 +95,9 @@ def compare(
                 logger.info(f"\n{name}, seed {seed}")
                 record = train(read, folder, model=model, settings={"holdout": 0} | changes, seed=seed, **options)
                 answerer = Answerer.load(folder, device)
-                own_test = reader.join(test_examples, answerer.processor.encoder) if "tuned_blocks" in changes else test
+                processor = answerer.processor  # whose settings may have moved the cut, or added a grounder
+                is_other = processor.grounder is not None or "tuned_blocks" in changes
+                own_test = reader.join(test_examples, processor.encoder, processor.grounder) if is_other else test
                 result = _measure(answerer, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
                     write_json(file, result)

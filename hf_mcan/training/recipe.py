@@ -24,6 +24,7 @@ class Recipe:
         text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         image_rate: The same share for them.
+        grounder: A pretrained VQA model whose answer scores are a prior, or "none".
         classifier_rate: The same for the last layer, when the answers' text vectors share its work.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
@@ -70,6 +71,7 @@ class Recipe:
     report_to: str | list = "none"
     tuned_blocks: int | Literal["all"] = 0
     image_rate: float | int = 0.02
+    grounder: str = NO_ENCODER
 
     def validate_ranges(self) -> None:
         for name in (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..processing.grounder import DEFAULT_GROUNDER
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES
@@ -14,6 +15,9 @@ LARGE_DATA_QUESTIONS = 100_000
 EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # by a small-data run
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+# What each adds to a recipe. docs/results.md has what it gains and costs.
+PRESETS: dict[str, dict[str, Any]] = {"fast": {}, "best": {"grounder": DEFAULT_GROUNDER}}
 
 _ADAMAX: dict[str, Any] = {
     "optimizer": "adamax",

@@ -11,6 +11,7 @@ from ..features.joining import DataOptions, QuestionReader, Questions
 from ..features.opening import encoder_settings_of
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
+from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..questions.examples import labelled
 from ..saving.history import RECORD, History, public_names, weights_digest
@@ -18,7 +19,7 @@ from ..saving.loading import load_model
 from ..saving.seen import Seen
 from ..saving.writing import check_replaceable, model_files, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
-from ..support.errors import InputError
+from ..support.errors import InputError, check_choice
 from ..support.files import StrPath, write_json
 from ..support.outputs import claimed
 from ..support.runtime import is_main_process, logger, wait_for_everyone
@@ -28,7 +29,7 @@ from .families import family_of
 from .holdout import hold_out
 from .plots import plot_curves
 from .recipe import NO_ENCODER, Recipe
-from .recipes import choose_recipe
+from .recipes import PRESETS, choose_recipe
 from .run_folder import RunFolder
 from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
 from .stages import Split, fit_stages
@@ -78,6 +79,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     device: Device = AUTO,
+    preset: str = "fast",
     **data_options: Unpack[DataOptions],
 ) -> dict[str, Any]:
     """Train a model and save it, whole, in `output`. Returns the record that is saved there as `training.json`.
@@ -97,9 +99,11 @@ def train(
         resume: Go on with the run in `output`, if there is one.
         overwrite: Replace a model in `output`, once the new one is ready.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        preset: `fast`, or `best`, which also consults a pretrained VQA model.
     """
     device = choose_device(device)
     precision = training_precision(device)
+    check_choice(preset, PRESETS, "preset")
     with claimed(output):
         folder = RunFolder(output, resume, overwrite)
         parent = Parent.load(from_model) if from_model else None
@@ -115,7 +119,8 @@ def train(
 
         words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
         flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
-        changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
+        changes = PRESETS[preset] | {name: value for name, value in flags.items() if value is not None}
+        changes |= settings or {}
         image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
 
         def recipe_for(has_grid: bool, *sizes: Any) -> Recipe:
@@ -127,13 +132,9 @@ def train(
                 chosen = fitting_recipe(base, changes, has_text_tower(image_encoder), bool(glove), has_grid)
             return resumed_recipe(chosen, changes, folder.earlier_plan())
 
-        tuned_blocks = recipe_for(has_grid=False).tuned_blocks  # this also refuses a bad setting before any encoding
-        if tuned_blocks and not parent:
-            if image_encoder is None or reader.features is not None:
-                raise InputError("tuned_blocks needs the pictures themselves. Leave out --features.")
-            image_encoder = image_encoder.with_tuned_blocks(tuned_blocks)
-        image_encoder = image_encoder and image_encoder.to(device)
-        questions = reader.join(examples, image_encoder)
+        # A bad setting is refused here, before anything is encoded.
+        image_encoder, grounder = _frozen_parts(recipe_for(has_grid=False), image_encoder, parent, reader, device)
+        questions = reader.join(examples, image_encoder, grounder)
         has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
         chosen = recipe_for(has_grid, questions.columns["question"], len(set(questions.columns["image_id"])))
         _check_region_limit(chosen, questions, image_encoder)
@@ -143,7 +144,7 @@ def train(
         if eval_examples is None:
             split = Split(questions, *hold_out(questions, chosen.holdout, group_by))
         else:
-            split = Split(questions, questions, reader.join(eval_examples, image_encoder))
+            split = Split(questions, questions, reader.join(eval_examples, image_encoder, grounder))
         del examples, eval_examples
         seen = seen.adding(split.training)
         overlap = seen.overlap(split.validation) if split.validation else {}
@@ -156,7 +157,7 @@ def train(
         if parent:
             blueprint = grown_model(parent.model, parent.processor, chosen, questions)
         else:
-            blueprint = new_model(chosen, questions, image_encoder, glove)
+            blueprint = new_model(chosen, questions, image_encoder, grounder, glove)
         answerer, results = fit_stages(blueprint, chosen, split, folder.checkpoints, seed, device)
 
         pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
@@ -182,6 +183,19 @@ def train(
     return asdict(history)
 
 
+def _frozen_parts(
+    recipe: Recipe, encoder: ImageEncoder | None, parent: Parent | None, reader: QuestionReader, device: Device
+) -> tuple[ImageEncoder | None, Grounder | None]:
+    if parent:
+        return parent.processor.to(device).encoder, parent.processor.grounder
+    if recipe.tuned_blocks:
+        if encoder is None or reader.features is not None:
+            raise InputError("tuned_blocks needs the pictures themselves. Leave out --features.")
+        encoder = encoder.with_tuned_blocks(recipe.tuned_blocks)
+    grounder = None if recipe.grounder == NO_ENCODER else Grounder.from_name(recipe.grounder).to(device)
+    return encoder and encoder.to(device), grounder
+
+
 def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:
     if recipe.max_regions is None:
         return
@@ -196,6 +210,7 @@ def _plan(recipe: Recipe, split: Split, parent: Parent | None, glove: StrPath | 
     free = ("workers", "report_to", "checkpoint_steps")
     return {name: value for name, value in asdict(recipe).items() if name not in free} | {
         "text_encoder": public_names(recipe.text_encoder)[0],
+        "grounder": public_names(recipe.grounder)[0],
         "data": describe(split.everything),
         "held_out": split.validation and describe(split.validation),
         "features": split.everything.first_regions().encoder,

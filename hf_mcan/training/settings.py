@@ -20,7 +20,7 @@ from .recipes import SMALL_DATA, small_data_rate
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the calibration.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"logit_scale", "logit_shift", "image_blocks_config", "whole_by_box"}
+DERIVED_FIELDS |= {"logit_scale", "logit_shift", "image_blocks_config", "whole_by_box", "grounded_dim"}
 
 
 def config_fields(model: str) -> list[str]:
@@ -81,8 +81,8 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     """A run goes on as its plan says, even if a later release would choose other defaults for it."""
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
-    # The plan has only the last part of a local text encoder's path.
-    kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder"}
+    # The plan has only the last part of a local model's path.
+    kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
 
@@ -91,8 +91,8 @@ def fine_tuning_recipe(
 ) -> Recipe:
     """For a saved model, whose config and processor stand."""
     family, tuned_blocks = FAMILIES[recipe.model], processor.encoder.tuned_blocks if processor.encoder else 0
-    if "text_encoder" in changes or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
-        raise InputError("With --from, the text encoder and the tuned blocks are the saved model's.")
+    if changes.keys() & {"text_encoder", "grounder"} or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
+        raise InputError("With --from, the text encoder, the grounder and the tuned blocks are the saved model's.")
     if not issubclass(family.model_class.config_class, type(old.config)):
         raise InputError(f"{recipe.model} is not a variant of {old.config.model_type}, so it cannot start from one.")
     limits: dict[str, Any] = {

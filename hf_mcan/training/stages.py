@@ -116,6 +116,7 @@ def _announcement(recipe: Recipe, answerer: Answerer, split: Split) -> str:
         f"and {model.config.num_labels:,} answers; {recipe.epochs} epochs at batch {recipe.batch_size} and rate "
         f"{recipe.learning_rate:.2g}.\nQuestions: {words}. Images: "
         f"{processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
-        f"{len(split.training):,} questions to train on and {len(split.validation or []):,} to score on.\n"
+        + (f"Prior over the answers: {processor.grounder.identity}.\n" if processor.grounder else "")
+        + f"{len(split.training):,} questions to train on and {len(split.validation or []):,} to score on.\n"
         f"Device: {model.device}, {training_precision(model.device)}."
     )

@@ -113,7 +113,9 @@ def fit(
     trainer = VQATrainer(
         model,
         _arguments(model, recipe, len(questions), validation is not None, folder, seed),
-        data_collator=VQACollator(answerer.processor, model.config, questions.regions, answerer.text_states),
+        data_collator=VQACollator(
+            answerer.processor, model.config, questions.regions, answerer.text_states, readings=questions.readings
+        ),
         train_dataset=questions,
         eval_dataset=validation,
         optimizers=(optimizer, make_schedule(optimizer, recipe, len(questions) // recipe.batch_size)),

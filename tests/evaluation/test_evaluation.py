@@ -217,3 +217,18 @@ def test_compare_writes_a_table_and_goes_on_where_it_stopped(tmp_path, monkeypat
     assert {file.suffix for file in (tmp_path / "out").glob("results.*")} == {".md", ".csv", ".json", ".png"}
     with pytest.raises(InputError, match="epochs was 15 and is 3"):
         hf_mcan.compare(**options | {"epochs": 3})
+
+
+def test_the_interval_widens_where_a_pictures_questions_stand_or_fall_together(trained, shapes, tmp_path):
+    examples = hf_mcan.load_examples(shapes / "train.csv").select(range(0, 72, 2))
+    widths = []
+    for is_right in (lambda picture, _: picture % 2, lambda _, repeat: repeat % 2):
+        rows = [
+            {"image": row["image"], "question": COLOUR, "answer": row["answer"] if is_right(picture, repeat) else "2"}
+            for picture, row in enumerate(examples)
+            for repeat in range(10)
+        ]
+        scores = hf_mcan.evaluate(trained, write_table(tmp_path / "a.csv", rows))
+        widths.append(np.ptp(scores["interval_95"]))
+    assert widths == pytest.approx([31, 10.3], abs=2)  # of 36 independent trials, and of 360
+    assert {kind: one["accuracy"] for kind, one in scores["by_answer_type"].items()} == {"number": 0, "other": 100}

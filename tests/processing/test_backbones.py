@@ -23,7 +23,7 @@ NAFLEX = TINY_TRANSFORMER | {"num_patches": 16, "patch_size": 8}
 TINY = {
     **dict.fromkeys(["siglip_vision_model", "clip_vision_model", "dinov2", "vit", "beit", "deit"], PATCHES),
     **dict.fromkeys(["dinov2_with_registers", "dinov3_vit"], PATCHES | {"num_register_tokens": 9}),
-    **dict.fromkeys(["siglip", "clip"], {"vision_config": PATCHES, "text_config": TEXT}),
+    **dict.fromkeys(["siglip", "clip", "blip"], {"vision_config": PATCHES, "text_config": TEXT}),
     "siglip2": {"vision_config": NAFLEX, "text_config": TEXT},
     "siglip2_vision_model": NAFLEX,
     **dict.fromkeys(["convnext", "convnextv2"], STAGES | {"num_stages": 2}),
@@ -37,7 +37,8 @@ PICTURE = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint
 
 
 def saved(model_type, folder, **settings):
-    hf.AutoModel.from_config(hf.AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
+    auto = hf.AutoModelForVisualQuestionAnswering if model_type == "blip" else hf.AutoModel
+    auto.from_config(hf.AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
     return folder
 
 

@@ -1,0 +1,64 @@
+"""A frozen image-text model that reads each question against its picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .encoder import ImageEncoder
+from .errors import InputError
+
+DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
+IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
+BATCH_SIZE = 64
+
+
+@dataclass(eq=False)
+class Grounder(ImageEncoder):
+    """It is pinned, saved and found again as an image encoder is."""
+
+    _last_look: tuple[bytes, Tensor] | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = IMAGE_SIZE) -> Self:
+        grounder = super().from_name(name, grid, image_size)
+        if grounder.backbone.grounder is None:
+            raise InputError(
+                f"{name} is a {grounder.model_type} model, which cannot read a question against a picture."
+            )
+        return grounder
+
+    @property
+    def identity(self) -> str:
+        name = f"a local {self.model_type} model" if self.is_local else self.name
+        return f"{name}@{self.revision[:16]} ({self.image_size} px)"
+
+    @property
+    def network(self) -> Any:
+        if self._network is None:
+            name, hub = self.source()
+            assert self.backbone.grounder is not None
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                self._network = self.backbone.grounder(name, **hub).eval()
+        return self._network.to(self._device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_last_look": None}
+
+    def read(self, pixels: np.ndarray, questions: Sequence[str]) -> np.ndarray:
+        """(questions, width), for one `resize`d picture. It is not looked at again if it was the last one."""
+        network, content = self.network, pixels.tobytes()
+        with torch.inference_mode():
+            if (last := self._last_look) is None or last[0] != content:
+                pixel_values = self.normalizer(torch.from_numpy(pixels[None].copy())).to(self._device)
+                last = self._last_look = content, network.look(pixel_values)
+            batches = (questions[start : start + BATCH_SIZE] for start in range(0, len(questions), BATCH_SIZE))
+            return torch.cat([network.read(last[1].to(self._device), batch) for batch in batches]).cpu().numpy()
+
+    def answer_table(self, answers: Sequence[str]) -> Tensor:
+        """(answers, width). A row times a reading is that answer's log-probability."""
+        return self.network.answer_table(answers).detach().cpu()
