@@ -1,8 +1,8 @@
 """The accuracy table of docs/results.md: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
 
-DATA_FOLDER holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK_FOLDER are kept. A run is a seed or, for the unseen
-scans, a third of the scans to leave out. Run 0 has no other flags. The rest hold nothing out, which gives the weights of the
-final fit in half the time, with no calibration.
+DATA_FOLDER holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK_FOLDER are kept. A run is a seed and, for the
+unseen scans, a third of the scans to leave out. Run 0 is calibrated. The rest hold nothing out, which gives the weights
+of the final fit in half the time.
 """
 
 import json
@@ -48,7 +48,9 @@ def measure(data, work, name, model, run):
     folder, options = work / f"{name}-{model}-{run}", MODELS[model]
     if not folder.with_suffix(".json").exists():
         training, test = DATA_SETS[name][1](data, run)
-        settings = options.get("settings", {}) | ({"holdout": 0} if run or model == "blind" else {})
+        settings = options.get("settings", {}) | (
+            {"holdout": 0} if run or model == "blind" else {"question_only": False}
+        )
         hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
         write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test))
 

@@ -9,7 +9,7 @@ from speed import BATCH, DEVICE, inference, make_batches, training
 import hf_mcan
 from hf_mcan.models import attention
 
-ROUNDS = 5
+ROUNDS = 3
 WITHOUT = {
     "Projections folded into the words": lambda model: mock.patch.object(
         attention, "_is_only_weights", lambda _: False

@@ -32,6 +32,8 @@ def say_scores(scores: dict[str, Any]) -> None:
     say(f"95% interval: {low:.1f} to {high:.1f}")
     if "commonest_answer" in scores:
         say(f"Always answering {scores['commonest_answer']!r}: {scores['commonest_answer_accuracy']:.2f}%")
+    if "question_only_accuracy" in scores:
+        say(f"From the question alone: {scores['question_only_accuracy']:.2f}%")
     if known := scores.get("on_known_pictures"):
         say(f"About pictures that it was trained on: {known:,}, of which {scores['seen_in_training']:,} are repeats")
     if scores["shuffled_accuracy"] is not None:

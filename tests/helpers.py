@@ -16,7 +16,11 @@ import hf_mcan
 
 ROOT = Path(__file__).parent.parent
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
-QUICK = {"text_encoder": "none", "epochs": 1, "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False}}
+QUICK = {
+    "text_encoder": "none",
+    "epochs": 1,
+    "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False, "question_only": False},
+}
 WORDS, WIDTH, ANSWERS = 23, 10, 7
 TINY_TRANSFORMER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -29,7 +29,7 @@ def go_through_it_all(name, task, folder, **settings):
     """Returns the training record, and the types that the linear layers gave while they were being trained."""
     sizes = hf_mcan.FAMILIES[name].config_at(32) | {"word_dim": 16, "feature_noise": 0.1}
     options = task | {"model": name, "text_encoder": "none", "epochs": 8, "batch_size": 16, "learning_rate": 0.02}
-    options["settings"] = sizes | {"holdout": 0, "checkpoint_steps": 20} | settings
+    options["settings"] = sizes | {"holdout": 0, "question_only": False, "checkpoint_steps": 20} | settings
     types = set()
 
     def note_type(module, _, output):

@@ -41,7 +41,8 @@ class Handler(BaseHTTPRequestHandler):
             if name[-3:].isdigit():  # a repository that is named after the status to fail with
                 self.reply({"error": "Not now"}, int(name[-3:]))
                 return
-            if name not in self.server.repositories and (b'"private": true' in body or b': "private"' in body):
+            is_private = json.loads(body).get("private") or json.loads(body).get("visibility") == "private"
+            if name not in self.server.repositories and is_private:
                 self.server.private.add(name)
             self.server.repositories.setdefault(name, {})
             self.reply({"url": f"{self.server.url}/{name}"})

@@ -49,6 +49,7 @@ def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, mo
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
+    monkeypatch.setattr(hf_mcan.training.holdout, "MIN_QUESTIONS", 1)
     with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):
         yield lambda: shutil.copytree(trained, tmp_path / "my-model")
 
@@ -76,3 +77,9 @@ def test_flags_and_links_exist(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_no_page_promises_that_processors_agree_on_a_score():
+    """The demo alone has scored 94.9 on one and 98.5 on another."""
+    results = " ".join((ROOT / "docs" / "results.md").read_text().split())
+    assert "up to two points" not in results and "94.9 to 98.5" in results

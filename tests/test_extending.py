@@ -35,9 +35,9 @@ def test_an_installed_variant_of_mcan_works_in_every_command(trained, shapes, pi
     run_python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site := tmp_path / "site", source)
     train, test = shapes / "train.csv", shapes / "test.csv"
     lines = [
-        f"train {train} --from {trained} --model gated-mcan --epochs 0 --output start",
+        f"train {train} --from {trained} --model gated-mcan --epochs 0 --set holdout=0 --output start",
         f"predict start {test} --scores --output start.json",
-        f"train {train} --from start --epochs 1 --output tuned",
+        f"train {train} --from start --epochs 1 --set holdout=0 --output tuned",
         f"train {test} --model gated-mcan --recipe paper --encoder {encoder} --epochs 1 --set hidden_size=16 -o new",
         f"evaluate tuned {test}",
         f"ask tuned {picture} 'Is it red?' --plot why.png --layer 0",

@@ -17,7 +17,7 @@ def test_the_installed_wheel_trains_and_reports_outside_the_checkout(shapes, enc
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leave_out)
     run_python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site := tmp_path / "site", source)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    flags = ["--output", "model", "--encoder", encoder, "--text-encoder", "none", "--epochs", 1]
+    flags = ["--output", "model", "--encoder", encoder, "--text-encoder", "none", "--epochs", 1, "--set", "folds=1"]
     assert (
         "Saved in model"
         in run_python(site / "bin" / "hf-mcan", "train", shapes / "train.csv", *flags, **options).stdout

@@ -13,6 +13,7 @@ from ..features.joining import DataOptions, QuestionReader, Questions
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
+from ..questions.answer_list import AnswerList
 from ..saving.loading import load_model, with_its_processor
 from ..saving.writing import model_files
 from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, within_memory
@@ -83,6 +84,12 @@ class Answerer:
 
     def answers(self, questions: Questions, top_k: int = 1) -> list[list[dict[str, Any]]]:
         return self._map(questions, lambda logits: self.model.top_answers(logits, top_k))
+
+    def covers(self, questions: Questions) -> list[bool]:
+        """For each question, whether any answer that may be given is right."""
+        names, barred = AnswerList.of(self.model.config).names, set(self.barred or ())
+        known = AnswerList(name for index, name in enumerate(names) if index not in barred)
+        return [bool(known.targets(answers)) for answers in questions.columns["answers"]]
 
     def logits(self, questions: Questions) -> Tensor:
         return torch.stack(self._map(questions, lambda logits: [row.clone() for row in logits.float().cpu()]))

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions
 from ..questions.examples import labelled
-from ..saving.seen import Seen
+from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device
 from ..support.errors import check_choice
 from ..support.files import StrPath
@@ -35,7 +35,7 @@ def evaluate(
     answerer = Answerer.load(model, device)
     questions, examples = answerer.read(data, data_options, labelled, report)
     outcome = Outcome.of(answerer, questions, variant)
-    scores = summarize(answerer, questions, outcome, variant) | Seen.load(answerer.folder).overlap(questions)
+    scores = summarize(answerer, questions, outcome, variant) | overlap_of([(Seen.load(answerer.folder), questions)])
     if report is not None and is_main_process():
         write_report(report, scores, questions, outcome, examples)
     return scores

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..answering.answerer import Answerer
 from ..features.joining import Questions
-from ..questions.answer_list import AnswerList
 from ..questions.answers import label_key, normalize_answer
 from .calibration import MIN_QUESTIONS, calibration_bins, calibration_error
 from .scores import DEFAULT_VARIANT, metric_name, question_score
@@ -49,9 +48,7 @@ def summarize(
     answerer: Answerer, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT
 ) -> dict[str, Any]:
     references = questions.columns["answers"]
-    names, barred = AnswerList.of(answerer.model.config).names, set(answerer.barred or ())
-    known = AnswerList(name for index, name in enumerate(names) if index not in barred)
-    covered = [bool(known.targets(answers)) for answers in references]
+    covered = answerer.covers(questions)
     [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
     shuffled = shuffle_pictures(questions)

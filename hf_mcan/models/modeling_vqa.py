@@ -1,6 +1,5 @@
 """What every family shares: the inputs, the answer head and the loss. A family supplies only `fuse`."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -282,7 +281,7 @@ class VQAForAnswering(VQAPreTrainedModel):
     @classmethod
     def starting_from(cls, old: "VQAForAnswering", config: VQAConfig) -> tuple[Self, list[str], list[str]]:
         """A model with those of `old`'s weights that fit it. Also the names of those started afresh, and left."""
-        model, weights = cls(copy.deepcopy(config)), old.state_dict()
+        model, weights = cls(config), old.state_dict()
         shapes = {name: value.shape for name, value in model.state_dict().items()}
         if any(shapes.get(name, value.shape) != value.shape for name, value in weights.items()):
             raise ModelInputError("Settings cannot change the shape of the model that is started from.")

@@ -12,7 +12,7 @@ from .refusals import ModelInputError
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
 DEFAULT_BATCH_SIZE = 32
-UNSET: Any = object()
+UNSET: Any = ...
 
 
 class VQAPipeline(Pipeline):

@@ -105,6 +105,8 @@ def _scores(history: History | None) -> str:
     notes.append("The 95% interval is {} to {}.".format(*scores["interval_95"]))
     if scores["shuffled_accuracy"] is not None:
         notes.append(f"With the pictures shuffled, the accuracy is {scores['shuffled_accuracy']}.")
+    if "question_only_accuracy" in scores:
+        notes.append(f"From the questions alone, it is {scores['question_only_accuracy']}.")
     notes += scores.get("cautions", [])
     return markdown_table(("Answer type", "Questions", "Accuracy (%)"), rows) + "\n\n" + markdown(" ".join(notes))
 
@@ -125,7 +127,10 @@ def _standing(history: History, scores: dict[str, Any]) -> list[str]:
     else:
         notes.append("They and their pictures were set aside from training.")
     if not history.scores_own_weights:
-        notes.append("The score is a first fit's. These weights were then trained afresh, on those questions too.")
+        fits = (
+            "a first fit's" if scores["folds"] == 1 else f"that of {scores['folds']} fits, each without its questions"
+        )
+        notes.append(f"The score is {fits}. These weights were then trained afresh, on those questions too.")
     return notes
 
 

@@ -40,7 +40,7 @@ class History:
         plan: The recipe, and digests of the data.
         data, questions: The names of the training data, and how many of its questions trained these weights.
         weights: The digest of the saved weights. None in a record that cannot tell.
-        scored_weights: The digest of the weights that `scores` belong to, which a final fit replaces.
+        scored_weights: The digests of the weights that `scores` belong to, one for each fold.
         scored_data: The names of the data behind `scores`, or None if that was held out of `data`.
         scores: As `evaluate` gives them, with their overlap with what the scored weights were trained on.
         ancestors: The models that this one was fine-tuned from, oldest first, each with its `name`, `weights` and, if

@@ -47,13 +47,21 @@ class Seen:
             self.is_complete,
         )
 
-    def overlap(self, questions: Questions) -> dict[str, int | None]:
-        """How many of the questions were trained on, and how many are about a picture that was: None if unknown."""
-        repeats = np.isin(questions.fingerprints, self.hashes) | np.isin(questions.gists, self.gists)
-        if count := int(repeats.sum()):
-            logger.warning(
-                f"The model was trained on {count:,} of these {len(questions):,} questions, with the same images. "
-                "Its score on them says nothing about new data."
-            )
-        known = int((repeats | np.isin(questions.pictures, self.pictures)).sum())
-        return {"seen_in_training": count, "on_known_pictures": known if known or self.is_complete else None}
+
+def overlap_of(scored: list[tuple[Seen, Questions]]) -> dict[str, int | None]:
+    """How many of the questions their models were trained on, and how many are about a picture that they were.
+
+    The second is None if that is not known.
+    """
+    repeats = known = 0
+    for seen, questions in scored:
+        is_repeat = np.isin(questions.fingerprints, seen.hashes) | np.isin(questions.gists, seen.gists)
+        repeats += int(is_repeat.sum())
+        known += int((is_repeat | np.isin(questions.pictures, seen.pictures)).sum())
+    if repeats:
+        logger.warning(
+            f"The model was trained on {repeats:,} of these {sum(len(part) for _, part in scored):,} questions, with "
+            "the same images. Its score on them says nothing about new data."
+        )
+    is_sure = known or all(seen.is_complete for seen, _ in scored)
+    return {"seen_in_training": repeats, "on_known_pictures": known if is_sure else None}

@@ -34,9 +34,9 @@ SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
 
 @dataclass
 class Blueprint:
-    """A run may fit twice, so `build` makes a fresh model for the questions that it will be trained on."""
+    """A run fits several times, so `build` makes a fresh model, blind if asked, for the questions to be trained on."""
 
-    build: Callable[[Questions], VQAForAnswering]
+    build: Callable[[Questions, bool], VQAForAnswering]
     processor: MCANProcessor
     known_answers: int = 0  # the first so many were learnt before this run
 
@@ -67,8 +67,8 @@ def new_model(
             raise InputError(f"An encoder with a text tower, such as SigLIP, is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
 
-    def build(training: Questions) -> VQAForAnswering:
-        model = model_class(copy.deepcopy(config))
+    def build(training: Questions, blind: bool) -> VQAForAnswering:
+        model = model_class(_copied(config, blind))
         if word_weights:
             model.model.words.load_state_dict({name: word_weights[name] for name in model.model.words.state_dict()})
         if tuned:
@@ -91,6 +91,12 @@ def new_model(
         return model
 
     return Blueprint(build, processor)
+
+
+def _copied(config: Any, blind: bool) -> Any:
+    config = copy.deepcopy(config)
+    config.blind |= blind
+    return config
 
 
 def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple[Any, int, dict, dict[str, Tensor]]:
@@ -166,10 +172,10 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
     fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}
     config = model_class.config_class.from_dict(fields | recipe.config)
 
-    def build(training: Questions) -> VQAForAnswering:
-        model, fresh, left = model_class.starting_from(old, config)
-        if fresh or left:
-            if model_class is type(old) and (fresh or not config.blind):
+    def build(training: Questions, blind: bool) -> VQAForAnswering:
+        model, fresh, left = model_class.starting_from(old, _copied(config, blind))
+        if (fresh or left) and not blind:
+            if model_class is type(old) and (fresh or not model.config.blind):
                 raise InputError("With --from, settings cannot change the shape of the model.")
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
         return model

@@ -19,7 +19,7 @@ from ..questions.answers import label_key
 from ..questions.examples import labelled
 from ..saving.history import weights_digest
 from ..saving.loading import load_model
-from ..saving.seen import Seen
+from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, need, reading
 from ..support.escaping import markdown_table, write_csv
@@ -78,7 +78,7 @@ def compare(
         image_encoder = image_encoder and image_encoder.to(device)
         read, test_examples = reader.training_examples(data, eval_split), labelled(reader.examples(eval, eval_split))
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
-        overlap = Seen.load(from_model).adding(training).overlap(test)
+        overlap = overlap_of([(Seen.load(from_model).adding(training), test)])
         shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs}
         plan = {"data": describe(training), "eval": describe(test), "features": training.first_regions().encoder}
         plan["from_weights"] = parent and weights_digest(parent[0])

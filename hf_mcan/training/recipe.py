@@ -29,6 +29,8 @@ class Recipe:
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
         holdout: The share of the images or groups to hold out, when there is no evaluation data.
+        folds: With a final fit, up to so many such parts are held out in turn, until 200 questions have been.
+        question_only: Also fit a model that never sees the pictures, for a score to compare with.
         start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
         final_fit: After scoring and calibrating on the held-out part, train again on everything.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
@@ -72,6 +74,8 @@ class Recipe:
     tuned_blocks: int | Literal["all"] = 0
     image_rate: float | int = 0.02
     grounder: str = NO_ENCODER
+    folds: int = 1
+    question_only: bool = False
 
     def validate_ranges(self) -> None:
         for name in (
@@ -81,6 +85,7 @@ class Recipe:
             "max_question_length",
             "max_regions",
             "checkpoint_steps",
+            "folds",
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")

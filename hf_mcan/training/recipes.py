@@ -1,7 +1,7 @@
 """Named ways to train: the papers' own, and one that is sized to small data."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..processing.grounder import DEFAULT_GROUNDER
@@ -12,12 +12,21 @@ from .recipe import Recipe
 
 SMALL_DATA, PAPER = "small-data", "paper"
 LARGE_DATA_QUESTIONS = 100_000
-EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # by a small-data run
+FEWEST_EPOCHS, MOST_EPOCHS = 5, 40  # of a small-data run
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-# What each adds to a recipe. docs/results.md has what it gains and costs.
-PRESETS: dict[str, dict[str, Any]] = {"fast": {}, "best": {"grounder": DEFAULT_GROUNDER}}
+
+@dataclass(frozen=True)
+class Preset:
+    """What it changes in any recipe, and how many examples a small-data run sees. docs/results.md compares them."""
+
+    changes: dict[str, Any]
+    examples_seen: int
+
+
+# With a prior to lean on there is less to learn, and a longer run only learns its pictures by heart.
+PRESETS = {"fast": Preset({}, 72_000), "best": Preset({"grounder": DEFAULT_GROUNDER}, 32_000)}
 
 _ADAMAX: dict[str, Any] = {
     "optimizer": "adamax",
@@ -73,7 +82,7 @@ def small_data_rate(width: int) -> float:
     return 2e-3 * min(1, 128 / width)
 
 
-def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Recipe:
+def small_data_recipe(model: str, questions: Sequence[str], images: int, preset: Preset) -> Recipe:
     """docs/results.md has what each choice is worth."""
     foreign = sum(
         any(letter.isalpha() and not letter.isascii() for letter in text) for text in questions if not text.isascii()
@@ -87,7 +96,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
         SMALL_DATA,
         model,
         FAMILIES[model].config_at(width) | shared,
-        epochs=min(max(round(EXAMPLES_SEEN / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
+        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
         learning_rate=small_data_rate(width),
@@ -101,17 +110,21 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
         max_regions=None,
         start_from_frequencies=True,
         final_fit=True,
+        folds=10,
+        question_only=True,
     )
 
 
-def choose_recipe(name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1) -> Recipe:
+def choose_recipe(
+    name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1, preset: str = "fast"
+) -> Recipe:
     is_large = len(questions) >= LARGE_DATA_QUESTIONS
     name = name or (PAPER if is_large else SMALL_DATA)
     check_choice(name, [SMALL_DATA, PAPER, *PAPER_RECIPES], "recipe")
     model = model or (PAPER_RECIPES[name].model if name in PAPER_RECIPES else "mcan")
     check_choice(model, FAMILIES, "model")
     if name == SMALL_DATA:
-        recipe = small_data_recipe(model, questions, images)
+        recipe = small_data_recipe(model, questions, images, PRESETS[preset])
     else:
         paper = FAMILIES[model].paper if name == PAPER else name
         recipe = PAPER_RECIPES[paper] if isinstance(paper, str) else paper

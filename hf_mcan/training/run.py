@@ -16,7 +16,7 @@ from ..processing.processor import MCANProcessor
 from ..questions.examples import labelled
 from ..saving.history import RECORD, History, public_names, weights_digest
 from ..saving.loading import load_model
-from ..saving.seen import Seen
+from ..saving.seen import Seen, overlap_of
 from ..saving.writing import check_replaceable, model_files, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
 from ..support.errors import InputError, check_choice
@@ -26,13 +26,13 @@ from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .answer_vectors import has_text_tower
 from .building import grown_model, new_model
 from .families import family_of
-from .holdout import hold_out
+from .holdout import Fold, hold_out
 from .plots import plot_curves
 from .recipe import NO_ENCODER, Recipe
 from .recipes import PRESETS, choose_recipe
 from .run_folder import RunFolder
 from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
-from .stages import Split, fit_stages
+from .stages import fit_stages
 
 
 @dataclass
@@ -119,16 +119,16 @@ def train(
 
         words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
         flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
-        changes = PRESETS[preset] | {name: value for name, value in flags.items() if value is not None}
+        changes = PRESETS[preset].changes | {name: value for name, value in flags.items() if value is not None}
         changes |= settings or {}
         image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
 
         def recipe_for(has_grid: bool, *sizes: Any) -> Recipe:
             if parent:
-                base = choose_recipe(recipe, model or family_of(parent.model), *sizes)
+                base = choose_recipe(recipe, model or family_of(parent.model), *sizes, preset=preset)
                 chosen = fine_tuning_recipe(base, changes, parent.model, parent.processor)
             else:
-                base = choose_recipe(recipe, model, *sizes)
+                base = choose_recipe(recipe, model, *sizes, preset=preset)
                 chosen = fitting_recipe(base, changes, has_text_tower(image_encoder), bool(glove), has_grid)
             return resumed_recipe(chosen, changes, folder.earlier_plan())
 
@@ -142,15 +142,15 @@ def train(
         seen = parent.seen if parent else Seen(is_complete=True)
         seen_in_all = seen.adding(questions)  # first, so that the parts inherit the hashes
         if eval_examples is None:
-            split = Split(questions, *hold_out(questions, chosen.holdout, group_by))
+            folds = hold_out(questions, chosen.holdout, group_by, chosen.folds if chosen.final_fit else 1)
         else:
-            split = Split(questions, questions, reader.join(eval_examples, image_encoder, grounder))
+            folds = [Fold(questions, reader.join(eval_examples, image_encoder, grounder))]
         del examples, eval_examples
-        seen = seen.adding(split.training)
-        overlap = seen.overlap(split.validation) if split.validation else {}
-        if split.validation and 2 * (overlap["seen_in_training"] or 0) > len(split.validation):
+        scored = [(seen.adding(training), validation) for training, validation in folds if validation]
+        overlap = overlap_of(scored)
+        if 2 * (overlap["seen_in_training"] or 0) > sum(len(validation) for _, validation in scored):
             chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-        folder.start(_plan(chosen, split, parent, glove, seed))
+        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed))
         if folder.is_finished:
             return folder.record()
 
@@ -158,13 +158,13 @@ def train(
             blueprint = grown_model(parent.model, parent.processor, chosen, questions)
         else:
             blueprint = new_model(chosen, questions, image_encoder, grounder, glove)
-        answerer, results = fit_stages(blueprint, chosen, split, folder.checkpoints, seed, device)
+        answerer, results = fit_stages(blueprint, chosen, questions, folds, folder.checkpoints, seed, device)
 
         pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
         history = History(
             plan=folder.plan,
             data=public_names(data),
-            questions=len(questions if results["refitted"] else split.training),
+            questions=len(questions if results["refitted"] else folds[0].training),
             parameters=answerer.model.num_parameters(only_trainable=True),
             example_question=questions.columns["question"][0],
             fine_tuned=parent is not None,
@@ -177,7 +177,7 @@ def train(
             **results | {"scores": results["scores"] and results["scores"] | overlap},
         )
         if is_main_process():
-            _save(answerer, history, seen_in_all if history.refitted else seen, folder.path)
+            _save(answerer, history, seen_in_all if history.refitted else seen.adding(folds[0].training), folder.path)
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
@@ -205,15 +205,22 @@ def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEnco
         logger.warning(f"max_regions={recipe.max_regions} leaves out the bottom of each grid of {len(first.features)}.")
 
 
-def _plan(recipe: Recipe, split: Split, parent: Parent | None, glove: StrPath | None, seed: int) -> dict[str, Any]:
+def _plan(
+    recipe: Recipe,
+    questions: Questions,
+    validation: Questions | None,
+    parent: Parent | None,
+    glove: StrPath | None,
+    seed: int,
+) -> dict[str, Any]:
     """What the weights depend on, and so what a resumed run must not change."""
     free = ("workers", "report_to", "checkpoint_steps")
     return {name: value for name, value in asdict(recipe).items() if name not in free} | {
         "text_encoder": public_names(recipe.text_encoder)[0],
         "grounder": public_names(recipe.grounder)[0],
-        "data": describe(split.everything),
-        "held_out": split.validation and describe(split.validation),
-        "features": split.everything.first_regions().encoder,
+        "data": describe(questions),
+        "held_out": validation and describe(validation),
+        "features": questions.first_regions().encoder,
         "glove": glove and Path(glove).name,
         "from_model": parent and parent.lineage[-1]["name"],
         "from_weights": parent and parent.lineage[-1]["weights"],

@@ -62,7 +62,9 @@ class RunFolder:
     def discard_checkpoints(self) -> None:
         # The plan goes first: whatever a kill leaves without it is never resumed from.
         self._plan_file.unlink(missing_ok=True)
-        for stage in ("first", "final"):
-            shutil.rmtree(self.checkpoints / stage, ignore_errors=True)
+        for stage in [
+            folder for name in ("first", "final", "fold-*", "blind-*") for folder in self.checkpoints.glob(name)
+        ]:
+            shutil.rmtree(stage, ignore_errors=True)
         if self.checkpoints.is_dir() and not holds_files(self.checkpoints):
             shutil.rmtree(self.checkpoints)

@@ -1,7 +1,7 @@
 """The fits of one run, with the scoring and calibration between them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,60 +9,70 @@ import torch
 from transformers import set_seed
 
 from ..answering.answerer import Answerer, check_fit
-from ..evaluation import calibration
-from ..evaluation.summary import Outcome, summarize
 from ..features.joining import Questions
 from ..questions.answer_list import AnswerList
-from ..saving.history import weights_digest
 from ..support.devices import training_precision
 from ..support.files import read_json, write_json
 from ..support.runtime import agreed, is_main_process, logger
 from .building import Blueprint
+from .holdout import Fold
 from .recipe import NO_ENCODER, Recipe
 from .text_models import frozen_text_states
-
-
-@dataclass
-class Split:
-    """`training` is `everything` less what was held out. `validation` is that, or the user's own, or nothing."""
-
-    everything: Questions
-    training: Questions
-    validation: Questions | None
+from .verdict import FoldsAnswerer, verdict
 
 
 def fit_stages(
-    blueprint: Blueprint, recipe: Recipe, split: Split, checkpoints: Path, seed: int, device: torch.device
+    blueprint: Blueprint,
+    recipe: Recipe,
+    questions: Questions,
+    folds: list[Fold],
+    checkpoints: Path,
+    seed: int,
+    device: torch.device,
 ) -> tuple[Answerer, dict[str, Any]]:
-    """Fit, score and calibrate, and then perhaps fit afresh on everything. Also returns fields of the `History`."""
+    """Fit each fold, score and calibrate, and then perhaps fit afresh on all of `questions`.
+
+    Also returns fields of the `History`.
+    """
     from .trainer import fit  # `Trainer` takes seconds to import
 
-    everything, training, validation = split.everything, split.training, split.validation
+    training, validation = folds[0]
+    holds_out = training is not questions
     set_seed(seed)
-    answerer = Answerer(blueprint.build(training).to(device), blueprint.processor)
-    for part in filter(None, (everything, validation if training is everything else None)):
-        check_fit(answerer.model, answerer.processor, part)
-    logger.info(_announcement(recipe, answerer, split))
-    texts = everything.columns["question"] + (validation.columns["question"] if validation else [])
-    answerer.text_states = frozen_text_states(answerer.model, answerer.processor, texts)
+    first = Answerer(blueprint.build(training, False).to(device), blueprint.processor)
+    for part in filter(None, (questions, None if holds_out else validation)):
+        check_fit(first.model, first.processor, part)
+    logger.info(_announcement(recipe, first, folds))
+    texts = questions.columns["question"] + (validation.columns["question"] if validation else [])
+    first.text_states = frozen_text_states(first.model, first.processor, texts)
 
-    refits = recipe.final_fit and len(training) < len(everything)
-    first_result = checkpoints / "first" / "result.json"
-    if not (record := refits and agreed(_earlier_result(first_result))):
-        # An answer that only the held-out questions gave is on the list, but must not help to score them.
-        scored = replace(
-            answerer, barred=_untaught(answerer, blueprint, training) if training is not everything else None
-        )
-        record = {"history": fit(scored, recipe, training, validation, checkpoints / "first", seed)}
-        record |= _score(scored, recipe, validation)
-        if is_main_process():
-            write_json(first_result, record)
-    if refits:
+    def fitted(stage: str, fold: Fold, blind: bool = False) -> tuple[Answerer, list[dict[str, float]]]:
         set_seed(seed)
-        answerer.model = blueprint.build(everything).to(device)
-        fit(answerer, recipe, everything, None, checkpoints / "final", seed)
-        answerer.model.config.logit_scale, answerer.model.config.logit_shift = record["calibration"]
-    return answerer, record | {"refitted": refits}
+        model = first.model if stage == "first" else blueprint.build(fold.training, blind).to(device)
+        if first.text_states is not None:
+            model.model.words = first.model.model.words  # it is frozen, so the fits can share one
+        # An answer that only the held-out questions gave is on the list, but must not help to score them.
+        barred = _untaught(model, blueprint, fold.training) if holds_out and fold.validation else None
+        answerer = replace(first, model=model, barred=barred)
+        return answerer, fit(answerer, recipe, *fold, checkpoints / stage, seed)
+
+    refits, saved_result = recipe.final_fit and holds_out, checkpoints / "first" / "result.json"
+    if not (record := refits and agreed(_earlier_result(saved_result))):
+        runs = [fitted(f"fold-{n}" if n > 1 else "first", fold) for n, fold in enumerate(folds, 1)]
+        record = {"history": runs[0][1], "scores": None, "scored_weights": None}
+        if parts := [fold.validation for fold in folds if fold.validation]:
+            blind = None
+            if recipe.question_only and recipe.epochs and not first.model.config.blind:
+                fits = [fitted(f"blind-{n}", fold, blind=True)[0] for n, fold in enumerate(folds, 1)]
+                blind = FoldsAnswerer(fits, parts)
+            answerer = FoldsAnswerer([answerer for answerer, _ in runs], parts)
+            record |= verdict(answerer, blind, may_calibrate=recipe.calibrate and recipe.epochs > 0)
+        record["calibration"] = [first.model.config.logit_scale, first.model.config.logit_shift]
+        if is_main_process():
+            write_json(saved_result, record)
+    final = fitted("final", Fold(questions, None))[0] if refits else first
+    final.model.config.logit_scale, final.model.config.logit_shift = record["calibration"]
+    return final, record | {"refitted": refits}
 
 
 def _earlier_result(file: Path) -> dict[str, Any] | None:
@@ -72,8 +82,8 @@ def _earlier_result(file: Path) -> dict[str, Any] | None:
     return None
 
 
-def _untaught(answerer: Answerer, blueprint: Blueprint, training: Questions) -> list[int]:
-    answers = AnswerList.of(answerer.model.config)
+def _untaught(model: Any, blueprint: Blueprint, training: Questions) -> list[int]:
+    answers = AnswerList.of(model.config)
     untaught = set(range(blueprint.known_answers, len(answers.names)))
     for references in training.columns["answers"]:
         if not untaught:
@@ -82,31 +92,7 @@ def _untaught(answerer: Answerer, blueprint: Blueprint, training: Questions) -> 
     return sorted(untaught) if len(untaught) < len(answers.names) else []
 
 
-def _score(answerer: Answerer, recipe: Recipe, validation: Questions | None) -> dict[str, Any]:
-    """Calibrate the model in place if there is enough to do it on, and score it."""
-    config = answerer.model.config
-    scores: dict[str, Any] | None = None
-    if validation is not None:
-        if calibrates := recipe.calibrate and recipe.epochs > 0 and len(validation) >= calibration.MIN_QUESTIONS:
-            sample = validation.select(range(0, len(validation), -(-len(validation) // calibration.MAX_QUESTIONS)))
-            logits = answerer.logits(sample)
-            correct = torch.from_numpy(Outcome.scored(answerer.model.top_answers(logits, 1), sample).scores).float()
-            scale, shift = calibration.fit_calibration(logits, correct, sigmoid=config.loss == "bce")
-            config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift
-        scores = summarize(answerer, validation, Outcome.of(answerer, validation)) | {"calibrated": calibrates}
-        if not calibrates:
-            scores["cautions"].append(
-                f"This run did not calibrate the answers' scores, which takes {calibration.MIN_QUESTIONS} new "
-                "questions. They do not say how often an answer is right."
-            )
-    return {
-        "scores": scores,
-        "scored_weights": scores and weights_digest(answerer.model),
-        "calibration": [config.logit_scale, config.logit_shift],
-    }
-
-
-def _announcement(recipe: Recipe, answerer: Answerer, split: Split) -> str:
+def _announcement(recipe: Recipe, answerer: Answerer, folds: list[Fold]) -> str:
     model, processor = answerer.model, answerer.processor
     words = f"{model.config.vocab_size:,} word vectors"
     if model.config.text_encoder_config:
@@ -117,6 +103,7 @@ def _announcement(recipe: Recipe, answerer: Answerer, split: Split) -> str:
         f"{recipe.learning_rate:.2g}.\nQuestions: {words}. Images: "
         f"{processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
         + (f"Prior over the answers: {processor.grounder.identity}.\n" if processor.grounder else "")
-        + f"{len(split.training):,} questions to train on and {len(split.validation or []):,} to score on.\n"
-        f"Device: {model.device}, {training_precision(model.device)}."
+        + f"{len(folds[0].training):,} questions to train on and {len(folds[0].validation or []):,} to score on"
+        + (f", in each of {len(folds)} folds.\n" if len(folds) > 1 else ".\n")
+        + f"Device: {model.device}, {training_precision(model.device)}."
     )

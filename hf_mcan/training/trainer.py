@@ -109,7 +109,7 @@ def fit(
         )
     recipe = replace(recipe, batch_size=min(recipe.batch_size, len(questions) // pieces * pieces))
     optimizer = make_optimizer(model, recipe)
-    bar = ProgressBar(f"Training on {len(questions):,} questions")
+    bar = ProgressBar(f"Training on {len(questions):,} questions ({folder.name})")
     trainer = VQATrainer(
         model,
         _arguments(model, recipe, len(questions), validation is not None, folder, seed),

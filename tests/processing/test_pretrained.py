@@ -46,10 +46,10 @@ def test_detr_finds_the_person_and_the_tie(need):
     assert np.prod(boxes["person"][2:] - boxes["person"][:2]) > 0.6 and boxes["tie"][1] > 0.5
 
 
-def test_no_flags_from_a_table_to_the_pipeline(need, shapes, tmp_path):
+def test_the_default_encoders_from_a_table_to_the_pipeline(need, shapes, tmp_path):
     need("google/siglip-base-patch16-224", "sentence-transformers/all-MiniLM-L6-v2")
     rows = list(hf_mcan.load_examples(shapes / "test.csv").select_columns(["image", "question", "answer"]))
-    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model")
+    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", settings={"folds": 1})
     assert AutoConfig.from_pretrained(tmp_path / "model").answer_prior
     assert len(AutoProcessor.from_pretrained(tmp_path / "model").encoder.revision) == 40
     vqa = pipeline("visual-question-answering", model=str(tmp_path / "model"))

@@ -69,14 +69,14 @@ def test_the_card_says_how_the_scored_rows_stand_to_the_trained(train, scored, c
 
 
 def test_a_final_fit_does_not_take_the_first_fits_score_for_its_own(train):
-    record, card = train(rows(range(400)), settings={"holdout": 0.3, "hidden_size": 8})
+    record, card = train(rows(range(400)), settings={"holdout": 0.5, "hidden_size": 8})
     assert record["refitted"] and record["weights"] != record["scored_weights"]
     assert "a first fit's" in card.text and not card.data.eval_results
 
 
 @pytest.mark.parametrize(("final_fit", "seen"), [(False, 36), (True, 40)])
 def test_only_what_was_trained_on_counts_as_seen(train, final_fit, seen, tmp_path):
-    train(rows(range(40)), settings={"final_fit": final_fit, "hidden_size": 8})
+    train(rows(range(40)), settings={"final_fit": final_fit, "hidden_size": 8, "folds": 1})
     again = write_table(tmp_path / "again.csv", rows(range(40), "which  ONE"))
     for table in (tmp_path / "model.csv", again):
         assert hf_mcan.evaluate(tmp_path / "model", table, features=FEATURES)["seen_in_training"] == seen
@@ -91,8 +91,25 @@ def test_a_verdict_on_few_questions_says_so(cli, tmp_path):
     for key in range(180):
         np.save(tmp_path / f"{key}.npy", FEATURES[str(key)])
     write_table(tmp_path / "a.csv", rows(range(180)))
-    printed = cli("train a.csv --features . --output model --text-encoder none --epochs 1")[1]
-    assert "only 18 questions" in printed and "did not calibrate" in printed and "score at least" not in printed
+    printed = cli("train a.csv --features . --output model --text-encoder none --epochs 1 --set hidden_size=8")[1]
+    assert "only 180 questions" in printed and "did not calibrate" in printed and "score at least" not in printed
+
+
+@pytest.mark.parametrize("needs_picture", [True, False])
+def test_the_verdict_stands_beside_the_question_alone(train, needs_picture):
+    table = [row | ({} if needs_picture else {"question": f"Say {row['answer']}"}) for row in rows(range(400))]
+    record, card = train(table, epochs=3, settings={"hidden_size": 16, "holdout": 0.25})
+    scores = record["scores"]
+    assert (scores["folds"], scores["questions"], scores["calibrated"]) == (2, 200, True) and scores["accuracy"] > 95
+    assert (scores["question_only_accuracy"] < 65) == needs_picture != ("never sees the pictures" in card.text)
+
+
+def test_no_fold_is_scored_by_a_fit_that_saw_it(train):
+    noise = [row | {"answer": "ab"[n * n % 7 % 2], "question": f"w{n}"} for n, row in enumerate(rows(range(40)))]
+    settings = {"hidden_size": 32, "holdout": 0.5, "question_only": False, "feature_noise": 0}
+    record, _ = train(noise, epochs=40, learning_rate=0.01, settings=settings)
+    last_loss = [row["loss"] for row in record["history"] if "loss" in row][-1]
+    assert record["scores"]["questions"] == 40 and record["scores"]["accuracy"] < 80 and last_loss < 0.1
 
 
 @pytest.mark.parametrize("rare", [0, 4])
@@ -103,8 +120,13 @@ def test_a_score_that_one_answer_would_get_is_no_achievement(train, rare):
 
 
 def test_a_fine_tuned_card_names_all_its_data_and_its_encoder(train, text_encoder, tmp_path):
-    train(rows(range(40)), "first", text_encoder=shutil.copytree(text_encoder, tmp_path / "my-bert"), settings={})
-    tuning = {"text_encoder": None, "settings": {}}
+    train(
+        rows(range(40)),
+        "first",
+        text_encoder=shutil.copytree(text_encoder, tmp_path / "my-bert"),
+        settings={"folds": 1},
+    )
+    tuning = {"text_encoder": None, "settings": {"folds": 1}}
     train(rows(range(40, 70)), "second", from_model=tmp_path / "first", **tuning)
     record, card = train(rows(range(30), "And now?"), "third", from_model=tmp_path / "second", **tuning)
     assert all(name in card.text for name in ("40 questions from first.csv", "second.csv", "third.csv", "my-bert"))
@@ -115,5 +137,5 @@ def test_what_a_model_with_no_record_has_seen_is_not_guessed(train, tmp_path):
     train(rows(range(40)), "first")
     (tmp_path / "first" / "trained_on.hashes").unlink()
     (tmp_path / "first" / "training.json").unlink()
-    _, card = train(rows(range(40)), from_model=tmp_path / "first", text_encoder=None, settings={})
+    _, card = train(rows(range(40)), from_model=tmp_path / "first", text_encoder=None, settings={"folds": 1})
     assert "is not known" in card.text and "first, trained on unknown data" in card.text

@@ -19,8 +19,9 @@ KILLS = int(os.environ.get("HF_MCAN_KILLS", "4"))
 @pytest.fixture(scope="module")
 def whole_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    settings = {"hidden_size": 32, "word_dim": 16, "checkpoint_steps": 3}  # mid-epoch too, with dropout and a final fit
-    options = feature_task(folder) | {"text_encoder": "none", "epochs": 4, "batch_size": 8, "settings": settings}
+    # Checkpoints in mid-epoch too, with dropout, and every kind of stage: folds, blind fits and a final one.
+    settings = {"hidden_size": 32, "word_dim": 16, "checkpoint_steps": 3, "folds": 2}
+    options = feature_task(folder) | {"text_encoder": "none", "epochs": 2, "batch_size": 8, "settings": settings}
     status, seconds, _ = run(
         "train", options | {"output": folder / "whole"}, 300, folder / "whole/checkpoints/plan.json"
     )
@@ -102,7 +103,7 @@ def test_resuming_as_another_run_is_refused_with_both_sides(whole_run, tmp_path)
         ({"data": other}, "data was '48 questions.* is '1 questions"),
         ({"seed": 3}, "seed was 0 and is 3"),
         ({"from_model": options["output"], "text_encoder": None}, "from_model was None and is 'model'"),
-        ({"epochs": 5}, "epochs was 4 and is 5"),
+        ({"epochs": 5}, "epochs was 2 and is 5"),
         ({"model": "ban"}, "model was 'mcan' and is 'ban'"),
     ):
         with pytest.raises(InputError, match=message):

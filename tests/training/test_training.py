@@ -30,7 +30,14 @@ from hf_mcan.training.holdout import hold_out
 from hf_mcan.training.optimization import make_optimizer, rate_factor
 from hf_mcan.training.recipes import PAPER_RECIPES, choose_recipe
 
-NOTHING_RANDOM = {"hidden_size": 16, "word_dim": 8, "dropout": 0, "feature_noise": 0, "holdout": 0}
+NOTHING_RANDOM = {
+    "hidden_size": 16,
+    "word_dim": 8,
+    "dropout": 0,
+    "feature_noise": 0,
+    "holdout": 0,
+    "question_only": False,
+}
 
 
 @pytest.fixture
@@ -69,7 +76,7 @@ def test_two_dozen_embedded_questions_train(encoder, shapes, tmp_path):
     data = datasets.Dataset.from_dict(
         {"image": pictures, "question": examples["question"], "answer": examples["answer"]}
     )
-    record = hf_mcan.train(data, tmp_path, encoder=encoder, text_encoder="none")
+    record = hf_mcan.train(data, tmp_path, encoder=encoder, text_encoder="none", settings={"folds": 2})
     assert record["refitted"] and record["questions"] == 24
     assert hf_mcan.evaluate(tmp_path, shapes / "train.csv")["accuracy"] > 90
 
@@ -81,9 +88,19 @@ def test_nothing_held_out_shares_its_image_or_group(column):
         "image_id": [str(n // 2) for n in range(200)],
         "group": [str(n // 10) for n in range(200)],
     }
-    training, held_out = hold_out(Questions(columns, {}), 0.1, "patient" if column == "group" else None)
+    [(training, held_out)] = hold_out(Questions(columns, {}), 0.1, "patient" if column == "group" else None)
     assert (len(training), len(held_out)) == (180, 20)
     assert not set(training.columns[column]) & set(held_out.columns[column])
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(60, [6] * 10), (700, [70] * 3), (2000, [200])])
+def test_folds_hold_out_other_pictures_until_there_are_enough(count, sizes):
+    folds = hold_out(
+        Questions({"question": ["q"] * count, "image_id": [n // 2 for n in range(count)]}, {}), 0.1, None, 10
+    )
+    held = [set(validation.columns["image_id"]) for _, validation in folds]
+    assert [len(validation) for _, validation in folds] == sizes and len(set().union(*held)) == sum(sizes) // 2
+    assert not any(part & set(training.columns["image_id"]) for part, (training, _) in zip(held, folds, strict=True))
 
 
 def test_group_by_reads_its_column(task):
@@ -149,7 +166,7 @@ def test_a_text_encoder_is_saved_whole_and_frozen_or_tuned(task, text_encoder, f
     source = shutil.copytree(text_encoder, tmp_path / "bert")
     calls, forward = [], TextEncoder.forward
     monkeypatch.setattr(TextEncoder, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
-    hf_mcan.train(**task | {"text_encoder": source, "epochs": 4, "settings": {"freeze_words": frozen}})
+    hf_mcan.train(**task | {"text_encoder": source, "epochs": 4, "settings": {"freeze_words": frozen, "folds": 2}})
     assert (len(calls) <= 2) == frozen
     before = hf_mcan.training.text_models.load_text_model(str(source))[0].embeddings.word_embeddings.weight
     shutil.rmtree(source)

@@ -1,0 +1,68 @@
+"""Calibrates and scores the fits of a run's folds as one model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..answering.answerer import Answerer
+from ..evaluation import calibration
+from ..evaluation.summary import Outcome, percent, summarize
+from ..features.joining import Questions
+from ..saving.history import weights_digest
+
+
+class FoldsAnswerer(Answerer):
+    """Gives each held-out question to the fit that was not trained on it."""
+
+    def __init__(self, fits: list[Answerer], parts: list[Questions]) -> None:
+        super().__init__(fits[0].model, fits[0].processor)
+        self.fits = fits
+        self.fit_of = {row: index for index, part in enumerate(parts) for row in part.columns["row"]}
+        columns = {name: [cell for part in parts for cell in part.columns[name]] for name in parts[0].columns}
+        self.questions = replace(parts[0], columns=columns)
+
+    def covers(self, questions: Questions) -> list[bool]:
+        return self._by_fit(questions, Answerer.covers)
+
+    def _map(self, questions: Questions, reduce: Callable[[torch.Tensor], list]) -> list:
+        return self._by_fit(questions, lambda fit, part: fit._map(part, reduce))
+
+    def _by_fit(self, questions: Questions, work: Callable[[Answerer, Questions], list]) -> list:
+        results: dict[int, Any] = {}
+        for index, fit in enumerate(self.fits):
+            places = [place for place, row in enumerate(questions.columns["row"]) if self.fit_of[row] == index]
+            results |= dict(zip(places, work(fit, questions.select(places)), strict=True))
+        return [results[place] for place in range(len(questions))]
+
+
+def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate: bool) -> dict[str, Any]:
+    """Fields of the `History`. The fits are calibrated in place, if there is enough to do it on."""
+    questions = answerer.questions
+    if calibrates := may_calibrate and len(questions) >= calibration.MIN_QUESTIONS:
+        _calibrate(
+            answerer, questions.select(range(0, len(questions), -(-len(questions) // calibration.MAX_QUESTIONS)))
+        )
+    scores = summarize(answerer, questions, Outcome.of(answerer, questions))
+    scores |= {"calibrated": calibrates, "folds": len(answerer.fits)}
+    if blind is not None:
+        floor = scores["question_only_accuracy"] = percent(Outcome.of(blind, questions).scores)
+        if scores["interval_95"][0] <= floor:
+            scores["cautions"].append(
+                f"A model that never sees the pictures scores {floor:.1f}%, and this one is not clearly better."
+            )
+    if not calibrates:
+        scores["cautions"].append(
+            f"This run did not calibrate the answers' scores, which takes {calibration.MIN_QUESTIONS} new questions. "
+            "They do not say how often an answer is right."
+        )
+    return {"scores": scores, "scored_weights": " ".join(weights_digest(fit.model) for fit in answerer.fits)}
+
+
+def _calibrate(answerer: FoldsAnswerer, sample: Questions) -> None:
+    logits = answerer.logits(sample)
+    correct = torch.from_numpy(Outcome.scored(answerer.model.top_answers(logits, 1), sample).scores).float()
+    scale, shift = calibration.fit_calibration(logits, correct, sigmoid=answerer.model.config.loss == "bce")
+    for config in (fit.model.config for fit in answerer.fits):
+        config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift
