@@ -1,13 +1,14 @@
 """A family, a backbone and a layout from outside the package, and the rules of its own folders."""
 
 import ast
+import importlib
 import json
 import os
 import shutil
 
 import pytest
 import transformers as hf
-from helpers import QUICK, ROOT, TINY_TRANSFORMER, run_python, write_table
+from helpers import QUICK, ROOT, TINY_TRANSFORMER, run_python, tiny_model, write_table
 
 import hf_mcan
 from hf_mcan.processing import backbones
@@ -63,6 +64,18 @@ def test_a_variant_cannot_take_another_familys_model_type():
 
     with pytest.raises(hf_mcan.InputError, match="model_type of its own"):
         hf_mcan.register_family("variant", hf_mcan.Family(Variant, {}))
+
+
+def test_a_family_whose_code_cannot_be_copied_is_saved_without_it(tmp_path, monkeypatch):
+    (package := tmp_path / "lab" / "models").mkdir(parents=True)
+    (package.parent / "sizes.py").write_text("WIDTH = 8")
+    (package / "mine.py").write_text(
+        "import hf_mcan\nfrom ..sizes import WIDTH\nclass Mine(hf_mcan.BUTDForVisualQuestionAnswering): pass"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("lab.models.mine").Mine
+    mine(tiny_model("butd").config).save_pretrained(tmp_path / "model")
+    assert type(mine.from_pretrained(tmp_path / "model")) is mine and not list(tmp_path.glob("model/*.py"))
 
 
 def test_a_backbone_is_one_row(shapes, picture, tmp_path, monkeypatch):

@@ -59,6 +59,9 @@ class VQACollator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         first = examples[0]
         if "input_ids" in first:
+            if np.ndim(first["input_ids"]) == 2:  # the processor was called on each example alone
+                inputs = {"input_ids", "attention_mask", *VISUAL_INPUTS}
+                examples = [{name: one[name][0] if name in inputs else one[name] for name in one} for one in examples]
             batch = _padded(examples, ["input_ids"], self.processor.tokenizer.pad_token_id)
             batch |= _padded(examples, ["attention_mask"])
         elif "question" in first:

@@ -27,7 +27,10 @@ class FeatureFile(Mapping[str, Regions]):
     def __getitem__(self, key: str) -> Regions:
         place = self.places[key]
         with reading(f"the features of image {key} in {place[0]}"):
-            return self.read(place)
+            try:
+                return self.read(place)
+            except InputError as error:  # `Regions` does not know which file it was made from
+                raise ValueError(error) from error
 
     def __contains__(self, key: object) -> bool:
         return key in self.places

@@ -1,9 +1,9 @@
 """How every family is initialised, loaded, saved and uploaded."""
 
 import importlib
-import inspect
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,14 @@ class VQAPreTrainedModel(PreTrainedModel):
         folder = Path(save_directory)
         classes = {"AutoConfig": type(self.config), "AutoModel": type(self.base_model)}
         classes |= {} if self.base_model is self else {"AutoModelForVisualQuestionAnswering": type(self)}
-        sources = {name: source for name, one in classes.items() if (source := _source_of(one))}
+        sources = {name: _sources_of(one) for name, one in classes.items()}
         self.config.__dict__.pop("auto_map", None)
-        if sources.keys() == classes.keys():
-            self.config.auto_map = {name: f"{sources[name].stem}.{one.__name__}" for name, one in classes.items()}
-            if is_main_process:
-                _copy_code(set(sources.values()), folder)
+        if all(sources.values()):
+            self.config.auto_map = {name: f"{sources[name][0].stem}.{one.__name__}" for name, one in classes.items()}
+            for file in {file for files in sources.values() for file in files} if is_main_process else ():
+                folder.mkdir(parents=True, exist_ok=True)
+                with suppress(shutil.SameFileError):
+                    shutil.copyfile(file, folder / file.name)
         super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)
         if is_main_process and (folder / "config.json").exists():
             for weights in folder.glob("model*.safetensors"):  # safetensors makes them private, whatever the umask
@@ -62,15 +64,13 @@ class VQAPreTrainedModel(PreTrainedModel):
         """Nothing to do: the code is always saved."""
 
 
-def _source_of(one: type) -> Path | None:
-    """A class from a notebook, a script or a function has no module that another process could import."""
+def _sources_of(one: type) -> list[Path]:
+    """A class's file and the siblings that it imports. None, if another process could not import it from a copy."""
     module = sys.modules.get(one.__module__)
-    if one.__module__ == "__main__" or getattr(module, one.__name__, None) is not one:
-        return None
-    return Path(inspect.getfile(one)) if getattr(module, "__file__", None) else None
-
-
-def _copy_code(sources: set[Path], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in sources | {Path(file) for source in sources for file in get_relative_import_files(source)}:
-        shutil.copyfile(file, folder / file.name)
+    source = Path(getattr(module, "__file__", None) or "__main__")
+    if one.__module__ == "__main__" or source.name.startswith("__") or getattr(module, one.__name__, None) is not one:
+        return []
+    try:
+        return [source, *map(Path, get_relative_import_files(source))]
+    except OSError:  # it imports from another folder of its package
+        return []

@@ -29,7 +29,11 @@ class GridEncoder(nn.Module):
 
     def tokens(self, pixel_values: Tensor) -> tuple[Tensor, int, Tensor | None]:
         """The (batch, tokens, width) states, how many come before the patches, and any pooled vector to be used."""
-        states, pooled = self.backbone.run(self.model, pixel_values, **self.keywords(int(pixel_values.shape[-1])))
+        size = int(pixel_values.shape[-1])
+        try:
+            states, pooled = self.backbone.run(self.model, pixel_values, **self.keywords(size))
+        except (ValueError, AssertionError) as error:  # how `transformers` and timm refuse a size
+            raise InputError(f"The encoder does not take pictures of {size} pixels: {error}") from error
         pooled = pooled if self.backbone.pooled else None
         if states.ndim == 4:  # a convolutional map
             return states.flatten(2).transpose(1, 2), 0, pooled

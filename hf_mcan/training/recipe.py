@@ -89,6 +89,19 @@ class Recipe:
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
+        for name in (
+            "epsilon",
+            "weight_decay",
+            "max_grad_norm",
+            "workers",
+            "text_rate",
+            "image_rate",
+            "classifier_rate",
+        ):
+            if (value := getattr(self, name) or 0) < 0:
+                raise ValueError(f"{name} cannot be negative, as {value} is.")
+        if len(self.betas) != 2 or not all(isinstance(beta, float | int) and 0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas are two numbers from 0 to under 1, not {self.betas}.")
         if self.epochs < 0 or not 0 <= self.holdout < 1:
             raise ValueError(
                 f"epochs ({self.epochs}) cannot be negative, and holdout ({self.holdout}) is from 0 to under 1."

@@ -1,7 +1,7 @@
 """`train`: reads the data, fits, scores, calibrates and saves."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -123,12 +123,12 @@ def train(
         changes |= settings or {}
         image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
 
-        def recipe_for(has_grid: bool, *sizes: Any) -> Recipe:
+        def recipe_for(has_grid: bool, texts: Sequence[str] = ("",), images: int = 1) -> Recipe:
             if parent:
-                base = choose_recipe(recipe, model or family_of(parent.model), *sizes, preset=preset)
+                base = choose_recipe(recipe, model or family_of(parent.model), texts, images, preset)
                 chosen = fine_tuning_recipe(base, changes, parent.model, parent.processor)
             else:
-                base = choose_recipe(recipe, model, *sizes, preset=preset)
+                base = choose_recipe(recipe, model, texts, images, preset)
                 chosen = fitting_recipe(base, changes, has_text_tower(image_encoder), bool(glove), has_grid)
             return resumed_recipe(chosen, changes, folder.earlier_plan())
 

@@ -51,12 +51,21 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
         if name in DERIVED_FIELDS | {"num_labels"}:
             raise InputError(f"{name} follows from the data and the encoders, and cannot be set.")
         check_choice(name, config_fields(recipe.model) + own, f"{recipe.model} setting")
+    if "report_to" in settings:
+        _check_loggers(settings["report_to"])
     config = recipe.config | {name: value for name, value in settings.items() if name not in own}
     try:
         FAMILIES[recipe.model].model_class.config_class(**config)
         return replace(recipe, config=config, **{name: value for name, value in settings.items() if name in own})
     except StrictDataclassError as error:
         raise InputError(f"Bad setting: {error.__cause__ or error}") from error
+
+
+def _check_loggers(names: Any) -> None:
+    from transformers.integrations import get_available_reporting_integrations
+
+    for name in names if isinstance(names, list) else [names]:
+        check_choice(str(name), ["none", "all", *get_available_reporting_integrations()], "installed logger")
 
 
 def fitting_recipe(

@@ -145,12 +145,13 @@ def test_the_processor_pads_and_cuts_as_a_tokenizer_does():
         assert processor(regions=regions, text="w1 w2 w3", max_length=2).input_ids.shape == (1, 2)
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_mapped_data_set_trains(trained, shapes, batched, tmp_path):
+@pytest.mark.parametrize("form", ["rows", "batches", "a call for each row"])
+def test_a_mapped_data_set_trains(trained, shapes, form, tmp_path):
     model = AutoModelForVisualQuestionAnswering.from_pretrained(trained)
     processor, examples = AutoProcessor.from_pretrained(trained), hf_mcan.load_examples(shapes / "test.csv")
     collate = hf_mcan.VQACollator(processor, model.config)
-    mapped = examples.map(processor, batched=batched, batch_size=5, new_fingerprint="mapped")
+    call = processor if form in ("rows", "batches") else lambda row: processor(row["image"], row["question"])
+    mapped = examples.map(call, batched=form == "batches", batch_size=5)
     assert_close(collate(list(mapped)), collate(list(examples)), atol=1e-4, rtol=1e-4)
 
     mapped = datasets.concatenate_datasets([mapped, datasets.Dataset.from_dict({"labels": [0] * 24})], axis=1)
