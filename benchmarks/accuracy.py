@@ -1,8 +1,8 @@
-"""The accuracy table of docs/results.md: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
+"""The tables of docs/results.md: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
 
 DATA_FOLDER holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK_FOLDER are kept. A run is a seed and, for the
-unseen scans, a third of the scans to leave out. Run 0 is calibrated. The rest hold nothing out, which gives the weights
-of the final fit in half the time.
+unseen scans, a third of the scans to leave out. Only a preset's run 0 is calibrated. The rest hold nothing out, which
+gives the weights of the final fit in half the time.
 """
 
 import json
@@ -17,7 +17,10 @@ import hf_mcan
 from hf_mcan.support.files import write_json
 
 RUNS = 3
-MODELS = {"blind": {"settings": {"blind": True}}, "fast": {"preset": "fast"}, "best": {"preset": "best"}}
+PRESETS = ["fast", "balanced", "best"]
+FAMILIES = ["hiecoatt-parallel", "hiecoatt-alternating", "dcn"]
+MODELS = {name: {"preset": name} for name in PRESETS} | {name: {"preset": "fast", "model": name} for name in FAMILIES}
+MODELS["blind"] = {"preset": "fast", "settings": {"blind": True}}
 
 
 def files(train, test, images=None):
@@ -36,8 +39,17 @@ def unseen_scans(data, run):
     return [examples.select([row for row, one in enumerate(is_left_out) if one == side]) for side in (False, True)]
 
 
+daquar = files("daquar/train.csv", "daquar/validation.csv")
+
+
+def hundred_labels(data, run):
+    training, test = daquar(data, run)
+    return training.select(random.Random(run).sample(range(len(training)), 100)), test
+
+
 DATA_SETS = {
-    "daquar": ("DAQUAR", files("daquar/train.csv", "daquar/validation.csv")),
+    "daquar": ("DAQUAR", daquar),
+    "hundred": ("DAQUAR, 100 labels", hundred_labels),
     "coco": ("COCO subset", files("coco-vqa/train.jsonl", "coco-vqa/validation.jsonl")),
     "scans": ("VQA-RAD, unseen scans", unseen_scans),
     "rad": ("VQA-RAD, published split", files("vqa-rad/trainset.json", "vqa-rad/testset.json", "vqa-rad/images")),
@@ -48,34 +60,52 @@ def measure(data, work, name, model, run):
     folder, options = work / f"{name}-{model}-{run}", MODELS[model]
     if not folder.with_suffix(".json").exists():
         training, test = DATA_SETS[name][1](data, run)
-        settings = options.get("settings", {}) | (
-            {"holdout": 0} if run or model == "blind" else {"question_only": False}
-        )
+        calibrates = not run and model in PRESETS and name not in ("hundred", "rad")
+        settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
         hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
-        write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test))
+        write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test) | {"calibrated": calibrates})
 
 
-def row(work, name):
-    runs = {
-        model: [json.loads(file.read_text()) for file in sorted(work.glob(f"{name}-{model}-?.json"))]
-        for model in MODELS
-    }
+def results(work, name, model):
+    return [json.loads(file.read_text()) for file in sorted(work.glob(f"{name}-{model}-?.json"))]
 
-    def accuracy(results):
-        each = [one["accuracy"] for one in results]
-        shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (len(each) > 1)
-        return f"{statistics.mean(each):.1f}{shown}" if each else "not run"
 
-    commonest = statistics.mean(one["commonest_answer_accuracy"] for one in runs["fast"])
-    errors = [f"{runs[model][0]['calibration_error']:.1f}" for model in ("fast", "best") if runs[model]]
-    return [DATA_SETS[name][0], f"{commonest:.1f}", *map(accuracy, runs.values()), " / ".join(errors)]
+def accuracy(runs):
+    each = [one["accuracy"] for one in runs]
+    shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (len(each) > 1)
+    return f"{statistics.mean(each):.1f}{shown}" if each else "not run"
+
+
+def preset_row(work, name):
+    commonest = statistics.mean(one["commonest_answer_accuracy"] for one in results(work, name, "fast"))
+    firsts = [one for preset in PRESETS for one in results(work, name, preset)[:1] if one["calibrated"]]
+    scores = [accuracy(results(work, name, model)) for model in ("blind", *PRESETS)]
+    return [
+        DATA_SETS[name][0],
+        f"{commonest:.1f}",
+        *scores,
+        " / ".join(f"{one['calibration_error']:.1f}" for one in firsts),
+    ]
 
 
 if __name__ == "__main__":
     data, work, *asked = sys.argv[1:]
-    everything = [f"{name}:{model}:{run}" for name in DATA_SETS for model in MODELS for run in range(RUNS)]
-    for name, model, run in (one.split(":") for one in asked or everything):
-        measure(Path(data), Path(work), name, model, int(run))
-    header = ["Data", "Commonest answer", "Question only", "fast", "best", "Calibration error, fast / best"]
-    done = [name for name in DATA_SETS if Path(work, f"{name}-fast-0.json").exists()]
-    publish("accuracy", header, [row(Path(work), name) for name in done], page="results.md")
+    data, work = Path(data), Path(work)
+    pairs = [f"{name}:{model}" for name in DATA_SETS for model in ("blind", *PRESETS)]
+    pairs += [f"{name}:{model}" for name in ("rad", "coco") for model in FAMILIES]
+    for name, model, run in (
+        one.split(":") for one in asked or [f"{pair}:{run}" for pair in pairs for run in range(RUNS)]
+    ):
+        measure(data, work, name, model, int(run))
+    header = ["Data", "Commonest answer", "Question only", *PRESETS, "Calibration error, by preset"]
+    publish(
+        "accuracy",
+        header,
+        [preset_row(work, name) for name in DATA_SETS if results(work, name, "fast")],
+        page="results.md",
+    )
+    rows = [
+        [MODELS[model].get("model", "mcan"), *(accuracy(results(work, name, model)) for name in ("rad", "coco"))]
+        for model in ("fast", *FAMILIES)
+    ]
+    publish("families", ["Model", DATA_SETS["rad"][0], DATA_SETS["coco"][0]], rows, page="results.md")

@@ -10,7 +10,11 @@ from .conversion.converting import convert
 from .evaluation.evaluating import evaluate
 from .evaluation.scores import METRIC_PATH, vqa_score
 from .features.extracting import extract
+from .features.inspecting import inspect
 from .features.opening import load_regions
+from .features.store import FeatureStore
+from .labelling.labeller import label
+from .labelling.reviewer import review
 from .models.configuration_ban import BANConfig
 from .models.configuration_butd import BUTDConfig
 from .models.configuration_dcn import DCNConfig
@@ -62,6 +66,7 @@ __all__ = [
     "Explanation",
     "FAMILIES",
     "Family",
+    "FeatureStore",
     "HieCoAttConfig",
     "HieCoAttForVisualQuestionAnswering",
     "HieCoAttModel",
@@ -95,6 +100,8 @@ __all__ = [
     "explain",
     "export",
     "extract",
+    "inspect",
+    "label",
     "load_examples",
     "load_regions",
     "normalize_answer",
@@ -103,6 +110,7 @@ __all__ = [
     "register_backbone",
     "register_family",
     "register_layout",
+    "review",
     "serve",
     "train",
     "vqa_score",

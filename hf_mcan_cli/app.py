@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 
 from . import options as o
 from .options import library_keywords
-from .printing import say, say_answers, say_json, say_scores
+from .printing import say, say_answers, say_inspection, say_json, say_scores
 
 app = typer.Typer(
     help="Train, score and ask MCAN and other co-attention models for visual question answering.",
@@ -103,9 +103,9 @@ def train(
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
-    preset: Annotated[
-        str, Option(help="fast; or best, which also consults a pretrained VQA model.", rich_help_panel=o.MODEL)
-    ] = "fast",
+    preset: o.Preset = None,
+    layout: o.Layout = None,
+    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Train a model on questions about images, and save it."""
     record = library().train(**library_keywords(context, "as_json"))
@@ -115,7 +115,63 @@ def train(
         scored = ", ".join(record.get("scored_data") or ["the held-out questions"])
         say(f"On {scored}" + (", before the final fit on all of them:" if record["refitted"] else ":"))
         say_scores(record["scores"])
+    if rehearsal := record.get("rehearsal"):
+        for part, name in (("old", "the old training questions that were rehearsed"), ("new", "the new questions")):
+            say(f"On {name}: {rehearsal['before'][part]:.1f}% before, {rehearsal['after'][part]:.1f}% after")
     return say(f"Saved in {output}")
+
+
+@app.command()
+def inspect(
+    context: Context,
+    data: o.Data,
+    as_json: o.Json = False,
+    images: o.Images = None,
+    features: o.Features = None,
+    annotations: o.Annotations = None,
+    column: o.Column = None,
+    split: o.Split = None,
+    feature_width: o.FeatureWidth = None,
+    layout: o.Layout = None,
+    choice_key: o.ChoiceKey = None,
+) -> None:
+    """Say how DATA is read, and what is repeated, conflicting or missing in it."""
+    (say_json if as_json else say_inspection)(library().inspect(**library_keywords(context, "as_json")))
+
+
+@app.command()
+def label(
+    context: Context,
+    pictures: Annotated[
+        list[str], Argument(metavar="PICTURES...", help="Folders of pictures, or a table of questions.")
+    ],
+    output: o.Output,
+    questions: o.Questions = None,
+    choices: o.Choices = None,
+    teacher: Annotated[
+        str | None, Option(help="BLIP-VQA by default; a chat model, one of ours, or the server's.")
+    ] = None,
+    server: Annotated[str | None, Option(metavar="URL", help="Send the pictures to this OpenAI-style server.")] = None,
+    images: o.Images = None,
+    column: o.Column = None,
+    skip_missing: o.SkipMissing = False,
+    device: o.Device = "auto",
+) -> None:
+    """Have a teacher answer questions about pictures. Run it again to go on after an interruption."""
+    counts = library().label(**library_keywords(context))
+    say(f"{output} has {counts['rows']:,} rows, of which {counts['unanswered']:,} have no answer")
+
+
+@app.command()
+def review(
+    context: Context,
+    table: Annotated[Path, Argument(metavar="TABLE", help="From `label` or `predict`. It is changed in place.")],
+    images: o.Images = None,
+    column: o.Column = None,
+    port: o.Port = 7861,
+) -> None:
+    """Accept or correct a table's answers in the browser."""
+    library().review(**library_keywords(context))
 
 
 @app.command()
@@ -136,6 +192,9 @@ def evaluate(
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
+    results: Annotated[Path | None, Option(metavar="TABLE", help="Also write each question's result.")] = None,
+    layout: o.Layout = None,
+    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Score a model on questions with answers."""
     (say_json if as_json else say_scores)(library().evaluate(**library_keywords(context, "as_json")))
@@ -147,7 +206,9 @@ def predict(
     model: o.Model,
     data: o.Data,
     output: o.Output,
-    format: Annotated[str | None, Option(help="json or csv; or for a server, vqa, vizwiz or gqa.")] = None,
+    format: Annotated[
+        str | None, Option(help="By default as the output ends; or for a server, vqa, vizwiz or gqa.")
+    ] = None,
     scores: Annotated[bool, Option("--scores", help="Add each answer's score.")] = False,
     top_k: Annotated[int | None, Option(min=1, help="Add this many best answers.")] = None,
     expect: Annotated[
@@ -161,8 +222,13 @@ def predict(
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
+    layout: o.Layout = None,
+    choice_key: o.ChoiceKey = None,
+    questions: o.Questions = None,
+    choices: o.Choices = None,
+    threshold: o.Threshold = None,
 ) -> None:
-    """Answer many questions into a file."""
+    """Answer many questions into a file, or the same questions for a folder of pictures."""
     say(f"Wrote {len(library().predict(**library_keywords(context))):,} answers to {output}")
 
 
@@ -179,6 +245,8 @@ def ask(
     head: Annotated[int | None, Option(help="Draw this head, not the mean of the heads.")] = None,
     features: o.Features = None,
     device: o.Device = "auto",
+    choices: o.Choices = None,
+    threshold: o.Threshold = None,
 ) -> None:
     """Answer one question about one image."""
     (say_json if as_json else say_answers)(library().ask(**library_keywords(context, "as_json")))
@@ -247,6 +315,10 @@ def compare(
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
     from_model: o.FromModel = None,
+    redo: Annotated[list[str] | None, Option(metavar="MODEL", help="Train this model again. May repeat.")] = None,
+    preset: o.Preset = None,
+    layout: o.Layout = None,
+    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Train several models alike, and write a table and a plot. Run it again to go on after an interruption."""
     library().compare(**library_keywords(context))
@@ -283,9 +355,12 @@ def serve(
     context: Context,
     model: o.Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535)] = 7860,
+    port: o.Port = 7860,
     max_upload_mb: Annotated[int, Option(min=1, help="The largest picture that a visitor may upload.")] = 20,
     device: o.Device = "auto",
+    examples: Annotated[
+        list[Path] | None, Option("--example", help="A picture, or a folder, to offer visitors. May repeat.")
+    ] = None,
 ) -> None:
     """Serve a web page and an HTTP API for asking a model."""
     library().serve(**library_keywords(context))

@@ -20,7 +20,8 @@ Images = Annotated[list[Path] | None, Option(help="A folder of images. May repea
 Features = Annotated[list[Path] | None, Option(help="Ready-made regions. May repeat.", rich_help_panel=DATA)]
 Annotations = Annotated[list[Path] | None, Option(help="A VQA annotations file. May repeat.", rich_help_panel=DATA)]
 Column = Annotated[
-    list[str] | None, Option(metavar="ROLE=NAME", help="Name a column. May repeat.", rich_help_panel=DATA)
+    list[str] | None,
+    Option(metavar="ROLE=NAME", help="Name a column, or give its position. May repeat.", rich_help_panel=DATA),
 ]
 Split = Annotated[str | None, Option(help="The split of a saved or Hub data set.", rich_help_panel=DATA)]
 EvalSplit = Annotated[str | None, Option(help="The split to score on.", rich_help_panel=DATA)]
@@ -30,7 +31,18 @@ FeatureWidth = Annotated[
 SkipMissing = Annotated[
     bool, Option("--skip-missing", help="Skip missing and unreadable images.", rich_help_panel=DATA)
 ]
+Layout = Annotated[str | None, Option(help="How DATA is stored, if it cannot be told.", rich_help_panel=DATA)]
+ChoiceKey = Annotated[
+    str | None, Option(help="How an answer names its choice: text, letter, from-0 or from-1.", rich_help_panel=DATA)
+]
+Questions = Annotated[
+    list[str] | None, Option("--question", "-q", help="Ask this of every picture. It may end in [a|b]. May repeat.")
+]
+Choices = Annotated[list[str] | None, Option("--choice", help="An answer to choose among. Repeat it for each.")]
+Threshold = Annotated[float | None, Option(min=0, max=1, help="Give no answer that scores less than this.")]
+Port = Annotated[int, Option(min=1, max=65535)]
 
+Preset = Annotated[str | None, Option(help="fast, balanced or best.", rich_help_panel=MODEL)]
 Recipe = Annotated[str | None, Option(help="small-data, paper, mcan-small, mcan-large, ...", rich_help_panel=MODEL)]
 Encoder = Annotated[str | None, Option(help="The image encoder: a Hub id or a folder.", rich_help_panel=MODEL)]
 Grid = Annotated[int | None, Option(help="Cells on each side of an image.", rich_help_panel=MODEL)]

@@ -21,15 +21,42 @@ def say_json(value: Any) -> None:
 def say_answers(answers: list[dict[str, Any]]) -> None:
     for one in answers:
         say(f"{one['score']:.3f}  {one['answer']}")
+    if not answers:
+        say("The model does not know.")
+
+
+def say_inspection(found: dict[str, Any]) -> None:
+    from hf_mcan.support.errors import listing
+
+    say(found["reading"])
+    say("Commonest answers:")
+    for answer, count in found["commonest_answers"].items():
+        say(f"  {count:>7,}  {answer[:80]}")
+    for kind, title in (("repeated", "Repeated questions"), ("conflicting", "Questions with conflicting answers")):
+        numbers = [" = ".join(map(str, group)) for group in found[kind]]
+        say(f"{title}: {len(numbers):,}" + (f" (numbers {listing(numbers)})" if numbers else ""))
+    missing = found["missing_pictures"]
+    say(f"Missing pictures: {len(missing):,}" + (f" ({listing(missing)})" if missing else ""))
 
 
 def say_scores(scores: dict[str, Any]) -> None:
     """A finished run of an earlier release, which `--resume` shows again, lacks some of the keys."""
-    from hf_mcan.evaluation.calibration import MIN_QUESTIONS
+    from hf_mcan.evaluation.calibration import MIN_QUESTIONS, threshold_texts
 
     low, high = scores["interval_95"]
-    say(f"Accuracy: {scores['accuracy']:.2f}% on {scores['questions']:,} questions, by {scores['metric']}")
-    say(f"95% interval: {low:.1f} to {high:.1f}")
+    lines = [f"95% interval: {low:.1f} to {high:.1f}"]
+    if "agreement" in scores:
+        agreement = (
+            f"Agreement with the teacher: {scores['agreement']:.2f}% on {scores['teacher_questions']:,} questions"
+        )
+        lines.insert(scores["accuracy"] is not None, agreement)
+    if scores["accuracy"] is not None:
+        lines.insert(
+            0, f"Accuracy: {scores['accuracy']:.2f}% on {scores['questions']:,} questions, by {scores['metric']}"
+        )
+    say("\n".join(lines))
+    if "by_chance" in scores:
+        say(f"Picking a choice at random: {scores['by_chance']:.2f}%")
     if "commonest_answer" in scores:
         say(f"Always answering {scores['commonest_answer']!r}: {scores['commonest_answer_accuracy']:.2f}%")
     if "question_only_accuracy" in scores:
@@ -48,7 +75,7 @@ def say_scores(scores: dict[str, Any]) -> None:
                 say(f"  {one['accuracy']:6.2f}% of {one['questions']:<7,} {name}")
     if scores["questions"] >= MIN_QUESTIONS:
         say("Answering only when sure:")
-        for one in scores["accuracy_at_coverage"]:
-            say(f"  {one['accuracy']:6.2f}% on the {one['coverage']:.0f}% that score at least {one['threshold']:.6g}")
+        for one, threshold in zip(rows := scores["accuracy_at_coverage"], threshold_texts(rows), strict=True):
+            say(f"  {one['accuracy']:6.2f}% on the {one['coverage']:.0f}% that score at least {threshold}")
     for caution in scores.get("cautions", []):
         say(f"Warning: {caution}")

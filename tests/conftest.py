@@ -1,12 +1,15 @@
 import logging
 import os
 import shlex
+import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, make_encoder, make_shapes, make_text_encoder
+import transformers as hf
+from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
@@ -81,3 +84,49 @@ def cli(capsys, monkeypatch, tmp_path):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def blip(tmp_path_factory):
+    torch.manual_seed(0)
+    tokens = {"vocab_size": len(BLIP_WORDS) + 2, "bos_token_id": len(BLIP_WORDS), "sep_token_id": 3}
+    config = hf.BlipConfig(
+        text_config=TINY_TRANSFORMER | tokens | {"encoder_hidden_size": 16},
+        vision_config=TINY_TRANSFORMER | {"image_size": 64, "patch_size": 32},
+    )
+    model = hf.BlipForQuestionAnswering(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)  # BLIP's own start is too small for a picture to matter
+    model.save_pretrained(folder := tmp_path_factory.mktemp("blip"))
+    hf.BertTokenizer(vocab={word: index for index, word in enumerate(BLIP_WORDS)}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def grounded(blip, shapes, encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grounded")
+    settings = QUICK["settings"] | {"grounder": str(shutil.copytree(blip, folder / "blip"))}
+    options = QUICK | {"epochs": 20, "settings": settings}
+    hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="balanced", **options)
+    shutil.rmtree(folder / "blip")
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on PATH")
+
+    @contextmanager
+    def opened(url, width=1100):
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=chromium).new_page(
+                viewport={"width": width, "height": 800}
+            )
+            page.route(lambda address: not address.startswith((url, "blob:", "data:")), lambda route: route.abort())
+            page.goto(url)
+            yield page
+
+    return opened

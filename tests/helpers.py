@@ -21,6 +21,7 @@ QUICK = {
     "epochs": 1,
     "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False, "question_only": False},
 }
+BLIP_WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] what colour is it ? red green blue yes no pink".split()  # noqa: SIM905
 WORDS, WIDTH, ANSWERS = 23, 10, 7
 TINY_TRANSFORMER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -95,6 +96,8 @@ def make_encoder(kind, folder, seed=0):
         model = hf.SiglipVisionModel(hf.SiglipVisionConfig(**patches))
     elif kind == "dinov2":
         model = hf.Dinov2Model(hf.Dinov2Config(**patches))
+    elif kind == "dinov2_with_registers":
+        model = hf.Dinov2WithRegistersModel(hf.Dinov2WithRegistersConfig(**patches))
     elif kind == "vit":
         model = hf.ViTModel(hf.ViTConfig(**patches))
     elif kind == "resnet":

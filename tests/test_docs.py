@@ -6,6 +6,7 @@ A block fenced as `console` needs a download, a GPU or a server, so only its fla
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ import hf_mcan
 from hf_mcan.processing.backbones import BACKBONES
 from hf_mcan.questions.layouts import LAYOUTS
 from hf_mcan.training import recipes
+from hf_mcan.training.presets import PRESETS
 from hf_mcan_cli.app import app
 
 PAGES = [ROOT / "README.md", ROOT / "MODEL_CARD.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,14 +42,16 @@ def anchors(page):
 
 
 @pytest.fixture
-def readers_folder(shapes, trained, encoder, text_encoder, picture, tmp_path, monkeypatch):
+def readers_folder(shapes, trained, encoder, text_encoder, blip, picture, tmp_path, monkeypatch):
     shutil.copytree(shapes, tmp_path, dirs_exist_ok=True)
     shutil.copy(shapes / "test.csv", tmp_path / "more.csv")
     Image.open(picture).save(tmp_path / "picture.jpg")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hf_mcan.training.run, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(hf_mcan.training.choosing, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
+    monkeypatch.setattr(hf_mcan.labelling.labeller, "DEFAULT_GROUNDER", str(blip))
+    monkeypatch.setitem(PRESETS, "balanced", replace(PRESETS["balanced"], grounder=str(blip)))
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
     monkeypatch.setattr(hf_mcan.training.holdout, "MIN_QUESTIONS", 1)
     with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):

@@ -16,7 +16,7 @@ from hf_mcan.questions.layouts import LAYOUTS
 
 # A folder imports only from those before it. The first two import nothing else, as checkpoints carry them.
 FOLDERS = ["models", "processing", "support", "questions", "features", "saving", "answering", "evaluation", "training"]
-FOLDERS += ["conversion", "sharing"]
+FOLDERS += ["conversion", "labelling", "sharing"]
 
 EVERY_COMMAND = """
 import shlex, sys

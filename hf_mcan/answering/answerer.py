@@ -9,14 +9,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..features.answer_vectors import cached_vectors
 from ..features.joining import DataOptions, QuestionReader, Questions
+from ..models.choices import NOT_OFFERED, ChoiceMasks, Choices, offering
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..questions.answer_list import AnswerList
 from ..saving.loading import load_model, with_its_processor
 from ..saving.writing import model_files
-from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, within_memory
+from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, precision_name, within_memory
 from ..support.errors import InputError
 from ..support.files import StrPath
 from ..support.outputs import check_spared, check_writable, paths_among
@@ -24,6 +26,9 @@ from ..support.runtime import gathered, logger, my_share, progress
 from .collator import VQACollator
 
 BATCH_SIZE = 64
+BARRED = -1e4  # a logit
+
+Reduce = Callable[[VQAForAnswering, Tensor, Choices], list]  # from a batch's logits, something for each question
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Answerer:
 
     Args:
         text_states: A frozen text encoder's outputs; see `VQACollator`.
-        barred: The indices of answers that may not be given.
+        barred: The indices of answers that may not be given to an open question.
         folder: Where the model was loaded from.
     """
 
@@ -50,19 +55,19 @@ class Answerer:
         network, processor = load_model(model) if is_saved else with_its_processor(model)
         if is_saved or device != AUTO:
             network.to(chosen)
-        precision = str(network.dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
-        logger.info(f"Device: {network.device}, {precision}.")
+        logger.info(f"Device: {network.device}, {precision_name(network.dtype)}.")
         return cls(network, processor.to(network.device), folder=network.name_or_path)
 
     def read(
-        self, data: Any, options: DataOptions, check: Callable[[Any], Any], output: StrPath | None = None
+        self, data: Any, options: DataOptions, check: Callable[[Any], Any], *outputs: StrPath | None
     ) -> tuple[Questions, Any]:
-        """The questions, ready to answer, and their examples. Those and `output` are checked before any encoding."""
+        """The questions, ready to answer, and their examples. Those and `outputs` are checked before any encoding."""
         reader = QuestionReader(options, self.model.config.visual_feat_dim)
-        self.check_output(output, reader.inputs(data))
+        for output in (written := [one for one in outputs if one is not None]):
+            self.check_output(output, reader.inputs(data))
         examples = check(reader.examples(data, options.get("split")))
-        if output is not None and getattr(examples.features.get("image"), "dtype", None) == "string":
-            check_spared([output], filter(None, dict.fromkeys(examples["image"][:])))
+        if written and getattr(examples.features.get("image"), "dtype", None) == "string":
+            check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
         questions = reader.join(examples, self.processor.encoder, self.processor.grounder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
@@ -83,42 +88,51 @@ class Answerer:
             self.model.train(was_training)
 
     def answers(self, questions: Questions, top_k: int = 1) -> list[list[dict[str, Any]]]:
-        return self._map(questions, lambda logits: self.model.top_answers(logits, top_k))
+        return self._map(questions, lambda model, logits, choices: model.top_answers(logits, top_k, choices))
 
     def covers(self, questions: Questions) -> list[bool]:
         """For each question, whether any answer that may be given is right."""
         names, barred = AnswerList.of(self.model.config).names, set(self.barred or ())
         known = AnswerList(name for index, name in enumerate(names) if index not in barred)
-        return [bool(known.targets(answers)) for answers in questions.columns["answers"]]
+        pairs = zip(questions.columns["answers"], questions.choices, strict=True)
+        return [bool(choices or known.targets(answers)) for answers, choices in pairs]
 
-    def logits(self, questions: Questions) -> Tensor:
-        return torch.stack(self._map(questions, lambda logits: [row.clone() for row in logits.float().cpu()]))
+    def logits(self, questions: Questions) -> list[Tensor]:
+        return self._map(questions, lambda _, logits, __: [row.clone() for row in logits.float().cpu()])
 
-    def _map(self, questions: Questions, reduce: Callable[[Tensor], list]) -> list:
+    def _map(self, questions: Questions, reduce: Reduce) -> list:
         collate = VQACollator(self.processor, None, questions.regions, self.text_states, True, questions.readings)
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
         results: list[tuple[int, Any]] = []
         with self.evaluating(), within_memory("One question does not fit. Use fewer regions, or another --device."):
+            model = offering(self.model, self.processor, choices := questions.choices, cached_vectors(self.processor))
+            masks = ChoiceMasks(model.config, self.model.config.num_labels) if any(choices) else None
             for batch in progress(my_share(batches), "Answering", "batches", leave=False):
-                results += zip(batch, reduce(self._run([questions[row] for row in batch], collate)), strict=True)
+                logits, offered = (
+                    _run(model, [questions[row] for row in batch], collate),
+                    [choices[row] for row in batch],
+                )
+                if self.barred:
+                    is_open = torch.tensor([not own for own in offered], device=logits.device)[:, None]
+                    logits[:, self.barred] = logits[:, self.barred].masked_fill(is_open, BARRED)
+                if masks:
+                    logits = logits.masked_fill(~masks(offered).to(logits.device), NOT_OFFERED)
+                results += zip(batch, reduce(model, logits, offered), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
-    def _run(self, examples: list[dict], collate: VQACollator) -> Tensor:
-        """The logits. A batch that does not fit in memory is run in halves."""
-        try:
-            inputs = {name: value.to(self.model.device) for name, value in collate(examples).items()}
-            logits = self.model(**inputs, return_dict=True).logits
-        except (MemoryError, RuntimeError) as error:
-            if len(examples) == 1 or not is_out_of_memory(error):
-                raise
-        else:
-            if self.barred:
-                logits[:, self.barred] = -1e4
-            return logits
-        half = len(examples) // 2
-        return torch.cat([self._run(examples[:half], collate), self._run(examples[half:], collate)])
+
+def _run(model: VQAForAnswering, examples: list[dict], collate: VQACollator) -> Tensor:
+    """The logits. A batch that does not fit in memory is run in halves."""
+    try:
+        inputs = {name: value.to(model.device) for name, value in collate(examples).items()}
+        return model(**inputs, return_dict=True).logits
+    except (MemoryError, RuntimeError) as error:
+        if len(examples) == 1 or not is_out_of_memory(error):
+            raise
+    half = len(examples) // 2
+    return torch.cat([_run(model, examples[:half], collate), _run(model, examples[half:], collate)])
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:

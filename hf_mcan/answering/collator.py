@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ..features.grounding import reading_key
+from ..models.choices import ChoiceMasks
 from ..processing.processor import MCANProcessor
 from ..questions.answer_list import AnswerList
 from ..questions.image_files import file_id
@@ -35,7 +36,7 @@ class VQACollator:
 
     Args:
         processor: The model's processor.
-        config: The model's config, for its answers and its loss. Without it, answers do not become `labels`.
+        config: The model's config, for its answers and its loss. Without it, there are no `labels` or `choice_mask`.
         regions: Image id to `Regions`, from `load_regions` or `extract`. Without it, each batch's images are encoded.
         text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
@@ -54,6 +55,7 @@ class VQACollator:
         self.processor, self.regions, self.readings = processor, regions, readings
         self.text_states, self.share_images = text_states, share_images
         self.answers = None if config is None else AnswerList.of(config)
+        self.choice_masks = None if config is None else ChoiceMasks(config)
         self.vote_shares = config is not None and config.loss != "bce"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -72,6 +74,8 @@ class VQACollator:
             batch["text_feats"] = _pad_text_states(self.text_states, batch["input_ids"], batch["attention_mask"])
         batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples)
         batch |= _padded(examples, ["labels"]) or self._labels(examples)
+        if self.choice_masks and any(choices := [example.get("choices") for example in examples]):
+            batch["choice_mask"] = self.choice_masks(choices).numpy()
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def _visual_inputs(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:

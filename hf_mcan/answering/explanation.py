@@ -1,6 +1,7 @@
 """What a model attended to, as numbers and as pictures."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from PIL import Image
 from ..features.cache import file_digest
 from ..features.matching import match_features
 from ..features.opening import load_regions
+from ..models.choices import checked, choosing
 from ..processing.pictures import read_picture
 from ..processing.regions import Regions, boxes_with_whole
 from ..questions.image_files import IMAGE_SUFFIXES
@@ -20,6 +22,7 @@ from ..support.files import Paths, StrPath
 from ..support.outputs import paths_among
 from .answerer import Answerer
 from .attention_plots import plot_explanation
+from .levels import Level, weights_on_parts, written_words
 
 
 @dataclass
@@ -27,9 +30,11 @@ class Explanation:
     """
     Args:
         answers: The best answers, as the pipeline gives them.
+        words: The question's tokens.
         word_weights, region_weights: The final attention, averaged over glimpses.
         maps: A (layers, heads, from, to) array for each of `text_attentions`, `visual_attentions` and
             `cross_attentions` that the model has.
+        levels: What is drawn: one `Level`, or HieCoAtt's `word`, `phrase` and `question`.
     """
 
     question: str
@@ -40,16 +45,26 @@ class Explanation:
     regions: Regions
     region_weights: np.ndarray
     maps: dict[str, np.ndarray]
+    levels: dict[str, Level] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5) -> Self:
-        model, processor = answerer.model, answerer.processor.to(answerer.model.device)
-        picture = None if image is None else read_picture(image)
+    def of(
+        cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5, choices: Any = None
+    ) -> Self:
+        processor = answerer.processor.to(answerer.model.device)
+        picture = (
+            None if image is None else read_picture(image, least_side=getattr(processor.encoder, "least_side", None))
+        )
         regions = processor.to_regions([picture])[0] if regions is None else regions
-        inputs = processor(regions=[regions], text=[question]).to(model.device)
+        inputs, offered = (
+            processor(regions=[regions], text=[question]).to(answerer.model.device),
+            [checked(choices or None)],
+        )
         with answerer.evaluating():
-            output = model(**inputs, output_attentions=True, return_dict=True)
+            model, mask = choosing(answerer.model, processor, offered)
+            output = model(**inputs, **mask, output_attentions=True, return_dict=True)
             regions = _regions_read(answerer, inputs, regions)
+            on_parts = weights_on_parts(model, inputs, regions)
         words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
         # Models from OpenVQA also weigh their own padding, which is left out here.
         sizes = {"text": len(words), "visual": len(regions.features[: processor.max_regions])}
@@ -63,11 +78,19 @@ class Explanation:
             for kind, (source, target) in axes.items()
             if kind in output
         }
-        word_weights, region_weights = (
-            output[f"{side}_weights"][0, :, :size].float().mean(0).cpu().numpy() for side, size in sizes.items()
+        on_words, on_regions = (
+            output[f"{side}_weights"][0, :, :size].float().cpu().numpy() for side, size in sizes.items()
         )
-        answers = model.top_answers(output.logits, top_k)[0]
-        return cls(question, answers, words, word_weights, picture, regions, region_weights, maps)
+        written = written_words(processor.tokenizer, question, len(words))
+        glimpses = {name: slice(n, n + 1) for n, name in enumerate(model.model.glimpse_names)} or {"": slice(None)}
+        levels = {
+            name: Level.of(
+                written, on_words[own], regions, on_regions[own], None if on_parts is None else on_parts[own]
+            )
+            for name, own in glimpses.items()
+        }
+        answers = model.top_answers(output.logits, top_k, offered)[0]
+        return cls(question, answers, words, on_words.mean(0), picture, regions, on_regions.mean(0), maps, levels)
 
     def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> Any:
         """Draw the image weights, the answers and the word weights. Returns a matplotlib figure.
@@ -106,6 +129,7 @@ def explain(
     features: Paths = None,
     top_k: int = 5,
     device: Device = AUTO,
+    choices: Sequence[str] | None = None,
 ) -> Explanation:
     """Answer one question and keep the attention behind the answer; `.plot("why.png")` draws it.
 
@@ -114,11 +138,14 @@ def explain(
         image: The picture. With `regions` it is only drawn, and may be None.
         regions: Ready-made regions, for a model with no image encoder.
         features: Feature files to look the regions up in. `image` is then a path or an id.
+        choices: The only answers that may be given. They need not be known ones.
     """
-    return _explain(Answerer.load(model, device), image, question, regions, features, top_k)
+    return _explain(Answerer.load(model, device), image, question, regions, features, top_k, choices)
 
 
-def _explain(answerer: Answerer, image: Any, question: str, regions: Any, features: Paths, top_k: int) -> Explanation:
+def _explain(
+    answerer: Answerer, image: Any, question: str, regions: Any, features: Paths, top_k: int, choices: Any
+) -> Explanation:
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
     if features:
@@ -131,7 +158,7 @@ def _explain(answerer: Answerer, image: Any, question: str, regions: Any, featur
         if problems:
             raise InputError(f"The features have no image {key}.")
         image, regions = image if is_picture else None, available[key]
-    return Explanation.of(answerer, image, question, regions, top_k)
+    return Explanation.of(answerer, image, question, regions, top_k, choices)
 
 
 def ask(
@@ -145,11 +172,16 @@ def ask(
     layer: int | None = None,
     head: int | None = None,
     device: Device = AUTO,
+    choices: Sequence[str] | None = None,
+    threshold: float | None = None,
 ) -> list[dict[str, Any]]:
-    """The best answers to one question, each with its score. See `explain` and `Explanation.plot` for the keywords."""
+    """The best answers to one question, each with its score, less any that score under `threshold`.
+
+    See `explain` and `Explanation.plot` for the other keywords.
+    """
     answerer = Answerer.load(model, device)
     answerer.check_output(plot, paths_among(image))
-    explanation = _explain(answerer, image, question, None, features, top_k)
+    explanation = _explain(answerer, image, question, None, features, top_k, choices)
     if plot is not None:
         explanation.plot(plot, layer, head)
-    return explanation.answers
+    return [one for one in explanation.answers if not one["score"] < (threshold or 0)]

@@ -1,30 +1,27 @@
-"""`predict`: answers to many questions, as a plain file or as a benchmark's submission."""
+"""`predict`: answers to many questions, as a table or as a benchmark's submission."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from ..features.joining import DataOptions
+from ..questions.asking import asked_of
 from ..questions.examples import load_examples
+from ..questions.rewriting import as_records
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError, check_choice, listing
-from ..support.escaping import write_csv
 from ..support.files import StrPath, write_json
 from ..support.outputs import paths_among
 from ..support.runtime import is_main_process
+from ..support.table_files import WRITERS, check_table_name, format_of, write_table
 from .answerer import Answerer
 
-# For each format, what it calls the id and the answer.
-FORMATS = {
-    "json": ("question_id", "answer"),
-    "csv": ("question_id", "answer"),
-    "vqa": ("question_id", "answer"),
-    "vizwiz": ("image", "answer"),
-    "gqa": ("questionId", "prediction"),
-}
-SERVERS = ("vqa", "vizwiz", "gqa")
+# For each server, what it calls the id and the answer.
+SERVERS = {"vqa": ("question_id", "answer"), "vizwiz": ("image", "answer"), "gqa": ("questionId", "prediction")}
+UNWRITTEN = ("xls", "ods")  # any other unknown ending gets JSON
 
 
 def predict(
@@ -37,39 +34,51 @@ def predict(
     top_k: int | None = None,
     expect: Any = None,
     device: Device = AUTO,
+    questions: Sequence[str] | None = None,
+    choices: Sequence[str] | None = None,
+    threshold: float | None = None,
     **data_options: Unpack[DataOptions],
 ) -> list[dict[str, Any]]:
-    """Answer every question, in order. Questions without ids are numbered from 0.
+    """Answer every question, in order. Returns each one's id and answer; questions without ids are numbered from 0.
 
     Args:
         model: A saved model, a pipeline, a loaded model, or a model and its processor.
-        output: The file to write, if any.
-        format: `json` or `csv`, by default as `output` ends; or the server to submit to: `vqa`, `vizwiz` or `gqa`.
+        output: The file to write, if any. JSON holds what is returned, and a table also the input's columns.
+        format: By default as `output` ends: `json`, `csv`, `tsv`, `xlsx`, `jsonl` or `parquet`. Or the server to submit
+            to: `vqa`, `vizwiz` or `gqa`.
         scores: Add each answer's `score`.
         top_k: Add the `top_k` best answers with their scores.
         expect: A questions file whose ids the predictions must match exactly.
+        questions, choices: Ask these of every picture in `data`, which is then a folder; see `label`.
+        threshold: An answer that scores less is None: the model does not know.
     """
-    format = format or ("csv" if str(output).lower().endswith(".csv") else "json")
-    check_choice(format, FORMATS, "format")
-    if format in SERVERS and (scores or top_k or data_options.get("skip_missing")):
+    if format is None and output is not None and format_of(output) in (*WRITERS, *UNWRITTEN):
+        check_table_name(output)
+        format = format_of(output)
+    check_choice(format := format or "json", [*WRITERS, *SERVERS], "format")
+    if format in SERVERS and (scores or top_k or threshold or data_options.get("skip_missing")):
         raise InputError(f"The {format} server takes one bare answer to every question: no scores, top k or skipping.")
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
 
     answerer = Answerer.load(model, device)
     answerer.check_output(output, paths_among(expect))
-    questions, examples = answerer.read(data, data_options, partial(_check_ids, format=format, expect=expect), output)
-    ids = _ids(examples, format)
-    id_name, answer_name = FORMATS[format]
+    data = asked_of(data, questions, choices)
+    asked, examples = answerer.read(data, data_options, partial(_check_ids, format=format, expect=expect), output)
+    ids, rows = _ids(examples, format), asked.columns["row"]
+    id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])
     records = []
-    for row, best in zip(questions.columns["row"], answerer.answers(questions, top_k or 1), strict=True):
-        record = {id_name: ids[row], answer_name: best[0]["answer"]}
+    for row, best in zip(rows, answerer.answers(asked, top_k or 1), strict=True):
+        record = {id_name: ids[row], answer_name: None if best[0]["score"] < (threshold or 0) else best[0]["answer"]}
         records.append(record | ({"score": best[0]["score"]} if scores else {}) | ({"top_k": best} if top_k else {}))
     if output is not None and is_main_process():
-        if format == "csv":
-            write_csv(output, [_flattened(record) for record in records])
-        else:
+        if format == "json" or format in SERVERS:
             write_json(output, records, indent=None)
+        else:
+            given = as_records(examples, Path(output))
+            write_table(
+                output, [_table_row(record, given[row]) for record, row in zip(records, rows, strict=True)], format
+            )
     return records
 
 
@@ -84,28 +93,34 @@ def _ids(examples: Any, format: str) -> list[Any]:
         raise InputError(f"{len(missing):,} questions have no {column}: numbers {listing(missing)}.")
     if format == "vizwiz":
         return [Path(path).name for path in ids]
-    # 007 is text. Only ids that are written as numbers become numbers.
     words = [value for value in ids if not re.fullmatch(r"0|[1-9][0-9]{0,14}", value)]
     if format == "vqa" and words:
         raise InputError(f"The vqa server needs whole numbers as question ids, not {listing(words, 3)}.")
-    return ids if words or format == "gqa" else [int(value) for value in ids]
+    # Ids are text, as in `load_examples`, except for VQA's own evaluator.
+    for_vqa = format == "vqa" or (format == "json" and examples.info.builder_name == "vqa")
+    return [int(value) for value in ids] if for_vqa and not words else ids
 
 
 def _check_ids(examples: Any, format: str, expect: Any) -> Any:
-    ids = Counter(_ids(examples, format))
+    ids = Counter(map(str, _ids(examples, format)))
     if repeated := [value for value, count in ids.items() if count > 1]:
         raise InputError(f"{len(repeated):,} ids are repeated: {listing(repeated)}.")
     if format == "vqa" and "split" in examples.column_names and set(examples["split"][:]) == {"test-dev2015"}:
         raise InputError("The vqa server wants all of test2015, even for the test-dev phase. Give that questions file.")
     if expect is not None:
-        expected = set(_ids(load_examples(expect), format))
+        expected = set(map(str, _ids(load_examples(expect), format)))
         for kind, wrong in (("missing", expected - ids.keys()), ("not expected", ids.keys() - expected)):
             if wrong:
                 raise InputError(f"Against {expect}, {len(wrong):,} ids are {kind}: {listing(sorted(wrong))}.")
     return examples
 
 
-def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+def _table_row(record: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The input's own answers take another name, so that training on the table reads the new ones."""
     ranked = enumerate(record.get("top_k", []), 1)
     ranks = {f"{name}_{rank}": one[name] for rank, one in ranked for name in ("answer", "score")}
-    return {name: value for name, value in record.items() if name != "top_k"} | ranks
+    row = {name: value for name, value in record.items() if name != "top_k"} | ranks
+    replaced = {*row, "answers", "answer_scores", "labelled_by", "teacher_answers"}
+    return row | {
+        f"given_{name}" if name in replaced else name: cell for name, cell in given.items() if name != "question_id"
+    }

@@ -1,5 +1,6 @@
 """Makes the best answer's score say how often it is right, and measures how well it does."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -43,3 +44,12 @@ def calibration_error(bins: list[dict[str, Any]]) -> float:
     """The expected gap between confidence and accuracy, in points."""
     gaps = [abs(one["confidence"] - one["accuracy"]) for one in bins]
     return round(float(np.average(gaps, weights=[one["questions"] for one in bins])), 2)
+
+
+def threshold_texts(rows: list[dict[str, float]]) -> list[str]:
+    """With as many digits as tell them apart, and rounded down, so that each still lets its own questions through."""
+    for digits in range(3, 12):
+        texts = [f"{math.floor(row['threshold'] * 10**digits) / 10**digits:.{digits}f}" for row in rows]
+        if len(set(texts)) == len(rows):
+            break
+    return texts

@@ -5,14 +5,16 @@ from typing import Any, Unpack
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions
 from ..questions.examples import labelled
+from ..saving.history import public_names
 from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device
 from ..support.errors import check_choice
 from ..support.files import StrPath
 from ..support.runtime import is_main_process
+from ..support.table_files import check_table_name, write_table
 from .report import write_report
 from .scores import DEFAULT_VARIANT, VARIANTS
-from .summary import Outcome, summarize
+from .summary import Outcome, judged_rows, question_results, summarize
 
 
 def evaluate(
@@ -22,6 +24,7 @@ def evaluate(
     variant: str = DEFAULT_VARIANT,
     report: StrPath | None = None,
     device: Device = AUTO,
+    results: StrPath | None = None,
     **data_options: Unpack[DataOptions],
 ) -> dict[str, Any]:
     """Return the scores, in percent, that `hf-mcan evaluate --json` prints.
@@ -30,12 +33,18 @@ def evaluate(
         model: A saved model, a pipeline, a loaded model, or a model and its processor.
         variant: Whose VQA accuracy to use on ten-answer data.
         report: Also write a self-contained HTML page here.
+        results: Also write a table of each question's prediction, and what it earned.
     """
     check_choice(variant, VARIANTS, "score variant")
     answerer = Answerer.load(model, device)
-    questions, examples = answerer.read(data, data_options, labelled, report)
+    check_table_name(results)
+    questions, examples = answerer.read(data, data_options, labelled, report, results)
     outcome = Outcome.of(answerer, questions, variant)
     scores = summarize(answerer, questions, outcome, variant) | overlap_of([(Seen.load(answerer.folder), questions)])
     if report is not None and is_main_process():
-        write_report(report, scores, questions, outcome, examples)
+        title = f"{public_names(answerer.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
+        judged = judged_rows(questions)
+        write_report(report, scores, questions.select(judged), outcome.select(judged), examples, title)
+    if results is not None and is_main_process():
+        write_table(results, question_results(questions, outcome.answers, outcome.scores))
     return scores

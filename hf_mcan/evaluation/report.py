@@ -12,13 +12,16 @@ from ..features.encoding import undecoded_images
 from ..features.joining import Questions
 from ..processing.pictures import read_picture
 from ..support.files import StrPath, write_text
+from .calibration import threshold_texts
 from .summary import Outcome
 
 MISTAKES, CONFUSIONS = 24, 15
 THUMBNAIL = (320, 320)
 
 
-def write_report(file: StrPath, scores: dict[str, Any], questions: Questions, outcome: Outcome, examples: Any) -> None:
+def write_report(
+    file: StrPath, scores: dict[str, Any], questions: Questions, outcome: Outcome, examples: Any, title: str
+) -> None:
     wrong = sorted((outcome.scores == 0).nonzero()[0].tolist(), key=lambda row: -outcome.confidence[row])
     confusions = Counter((questions[row]["answer"].casefold(), outcome.answers[row].casefold()) for row in wrong)
     images = undecoded_images(examples) if "image" in examples.column_names else None
@@ -32,7 +35,11 @@ def write_report(file: StrPath, scores: dict[str, Any], questions: Questions, ou
         for row in wrong[:MISTAKES]
     ]
     template = Template(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
-    write_text(file, template.render(scores, confusions=confusions.most_common(CONFUSIONS), mistakes=mistakes))
+    extras = {
+        "confusions": confusions.most_common(CONFUSIONS),
+        "thresholds": threshold_texts(scores["accuracy_at_coverage"]),
+    }
+    write_text(file, template.render(scores | extras, mistakes=mistakes, title=title))
 
 
 def _thumbnail(image: Any) -> str | None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..questions.answers import agreement_score, label_key, normalize_answer, normalize_marks
+from ..models.labels import label_key
+from ..questions.answers import agreement_score, normalize_answer, normalize_marks
 from ..questions.references import References, Scored, Votes
 from ..support.errors import InputError, check_choice
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from ..answering.answerer import Answerer
 from ..features.joining import Questions
-from ..questions.answers import label_key, normalize_answer
+from ..models.labels import label_key
+from ..questions.answers import normalize_answer
+from ..questions.references import References
 from .calibration import MIN_QUESTIONS, calibration_bins, calibration_error
 from .scores import DEFAULT_VARIANT, metric_name, question_score
 
@@ -28,14 +30,13 @@ class Outcome:
     confidence: np.ndarray
     scores: np.ndarray
 
-    @classmethod
-    def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
-        return cls.scored(answerer.answers(questions), questions, variant)
+    def select(self, rows: list[int]) -> Self:
+        return type(self)([self.answers[row] for row in rows], self.confidence[rows], self.scores[rows])
 
     @classmethod
-    def scored(cls, ranked: list[list[dict[str, Any]]], questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
-        best = [answers[0] for answers in ranked]
-        pairs = zip(best, questions.columns["answers"], strict=True)
+    def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
+        best = [answers[0] for answers in answerer.answers(questions)]
+        pairs = zip(best, references_of(questions), strict=True)
         scores = [question_score(one["answer"], references, variant) for one, references in pairs]
         return cls([one["answer"] for one in best], np.array([one["score"] for one in best]), np.array(scores))
 
@@ -44,10 +45,36 @@ def percent(values: Any) -> float:
     return round(100 * float(np.mean(values)), 2)
 
 
+def references_of(questions: Questions) -> list[References]:
+    """A teacher's scores are for teaching. To agree with it is to give its best answer."""
+    pairs = zip(questions.columns["answers"], questions.teachers, strict=True)
+    return [answers if teacher is None else References(answers[:1]) for answers, teacher in pairs]
+
+
+def judged_rows(questions: Questions) -> list[int]:
+    """Those that people answered or, with none, all."""
+    return (~questions.is_taught).nonzero()[0].tolist() or list(range(len(questions)))
+
+
 def summarize(
     answerer: Answerer, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT
 ) -> dict[str, Any]:
-    references = questions.columns["answers"]
+    """Only people's answers count as accuracy. With none, it is None and the other figures are of `agreement`."""
+    if not (is_taught := questions.is_taught).any():
+        return _summary(answerer, questions, outcome, variant)
+    rows = judged_rows(questions)
+    scores = _summary(answerer, questions.select(rows), outcome.select(rows), variant)
+    scores |= {"agreement": percent(outcome.scores[is_taught]), "teacher_questions": int(is_taught.sum())}
+    if is_taught.all():
+        scores["accuracy"] = None
+        scores["cautions"].append(
+            "No person has answered these questions, so how often the model is right is not known."
+        )
+    return scores
+
+
+def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant: str) -> dict[str, Any]:
+    references = references_of(questions)
     covered = answerer.covers(questions)
     [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
@@ -69,6 +96,8 @@ def summarize(
         "calibration": bins,
         "accuracy_at_coverage": accuracy_at_coverage(outcome),
     }
+    if offered := [len(own) for own in questions.choices if own]:
+        scores["by_chance"] = percent([1 / count for count in offered])
     return scores | {"cautions": cautions(scores)}
 
 
@@ -79,7 +108,7 @@ def cautions(scores: dict[str, Any]) -> list[str]:
     if scores["questions"] < MIN_QUESTIONS:
         found.append(
             f"The score rests on only {scores['questions']} questions about {scores['pictures']} pictures: the true "
-            f"accuracy may be anywhere from {low:.0f}% to {high:.0f}%, and no threshold can be chosen from them."
+            f"figure may be anywhere from {low:.0f}% to {high:.0f}%, and no threshold can be chosen from them."
         )
     if low <= scores["commonest_answer_accuracy"]:
         found.append(
@@ -145,3 +174,12 @@ def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
         }
         for one in thresholds
     ]
+
+
+def question_results(questions: Questions, answers: list[str], scores: Any) -> list[dict[str, Any]]:
+    """A record for each question, with its id as `predict` gives it."""
+    ids = questions.columns.get("question_id") or questions.columns["row"]
+    cells = zip(
+        ids, questions.columns["question"], questions.columns["answer"], answers, map(float, scores), strict=True
+    )
+    return [dict(zip(("question_id", "question", "answer", "prediction", "earned"), one, strict=True)) for one in cells]

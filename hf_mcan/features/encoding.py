@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
 from ..processing.encoder import ImageEncoder
@@ -26,7 +27,7 @@ class PixelSource(Mapping[str, Pixels]):
         self.encoder, self.sources = encoder, sources
 
     def __getitem__(self, key: str) -> Pixels:
-        return Pixels(self.encoder.resize(read_source(self.sources[key])), self.encoder.identity)
+        return Pixels(pixels_of(self.sources[key], self.encoder), self.encoder.identity)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sources)
@@ -84,7 +85,7 @@ def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
 
     def problem(key: str) -> str | None:
         try:
-            read_source(sources[key])
+            read_source(sources[key], least_side=1)
         except ValueError as error:
             return str(error).removeprefix("Cannot read the image ")
         return None
@@ -104,7 +105,7 @@ def encode_into(
         with ThreadPoolExecutor(_readers()) as pool:
             for start in range(0, len(keys), READ_AHEAD):
                 batch = keys[start : start + READ_AHEAD]
-                yield from encoder.encode(pool.map(lambda key: encoder.resize(read_source(sources[key])), batch))
+                yield from encoder.encode(pool.map(lambda key: pixels_of(sources[key], encoder), batch))
 
     fill(store, sources, encode, "images", encoder.device, origin)
 
@@ -117,9 +118,13 @@ def report_problems(problems: list[str], skip: bool, outcome: str) -> None:
         logger.warning(f"Skipping {outcome}: {listing(problems)}")
 
 
-def read_source(source: Any) -> Image:
+def pixels_of(source: Any, encoder: ImageEncoder) -> np.ndarray:
+    return encoder.resize(read_source(source, encoder.least_side))
+
+
+def read_source(source: Any, least_side: int | None = None) -> Image:
     """An embedded image is given as a function that fetches it, so that they are not all in memory at once."""
-    return read_picture(source() if callable(source) else source)
+    return read_picture(source() if callable(source) else source, least_side=least_side)
 
 
 def _readers() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, files_in
-from ..support.devices import AUTO, Device, choose_device
+from ..support.devices import AUTO, Device, choose_device, precision_name
 from ..support.errors import InputError, listing
 from ..support.files import Paths, StrPath, as_paths
 from ..support.outputs import check_writable
@@ -17,7 +17,7 @@ from .encoding import encode_into, report_problems, unreadable, unreadable_featu
 from .feature_files import collision
 from .matching import encoded_from, features_digest, picture_stores
 from .opening import encoder_settings_of, file_holding, load_regions, open_features
-from .store import FeatureStore, Origin
+from .store import HEADER, FeatureStore, Origin
 
 
 def extract(
@@ -59,7 +59,11 @@ def extract(
         if files.setdefault(key := file_id(file.name), file) != file:
             raise collision(key, files[key], file)
     image_encoder = ImageEncoder.from_name(encoder or DEFAULT_ENCODER, grid=grid, image_size=image_size).to(device)
-    logger.info(f"Device: {device}, fp32.")
+    half = encoder is None
+    if Path(output, HEADER).exists():  # a store goes on as it began
+        half = (FeatureStore(output, mend=True).encoder_settings or {}).get("half", False)
+    image_encoder = image_encoder.in_half(half)
+    logger.info(f"Device: {device}, {precision_name(image_encoder.dtype)}.")
     store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), mend=True)
     hashed = progress(files.items(), "Hashing", "images")
     origins = {key: Origin(file_digest(file), _path_from(store, file)) for key, file in hashed}

@@ -9,7 +9,7 @@ from ..models.onednn import fast_linear_layers
 from ..processing.grounder import Grounder
 from ..support.runtime import agreed, my_share, progress, wait_for_everyone
 from .cache import cache_for
-from .encoding import read_source
+from .encoding import pixels_of
 from .store import ArrayStore
 
 
@@ -29,7 +29,7 @@ def readings_of(
 
     def read() -> Iterator[tuple[str, np.ndarray, None]]:
         for picture, asked in progress(share, "Reading questions against", "images"):
-            readings = grounder.read(grounder.resize(read_source(sources[picture])), asked)
+            readings = grounder.read(pixels_of(sources[picture], grounder), asked)
             yield from ((reading_key(picture, one), row[None], None) for one, row in zip(asked, readings, strict=True))
 
     share = my_share(agreed(list(pending.items())))

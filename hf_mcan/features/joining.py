@@ -15,12 +15,14 @@ from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.regions import Regions
 from ..questions.examples import labelled, load_examples, training_rows
+from ..questions.overview import what_was_read
 from ..questions.references import References
 from ..questions.tabulating import ROLES
+from ..questions.taught import teacher_of
 from ..support.errors import InputError
 from ..support.files import Paths
 from ..support.outputs import paths_among
-from ..support.runtime import agreed
+from ..support.runtime import agreed, logger
 from .cache import cache_for
 from .encoding import PixelSource, encode_into, hash_images, report_problems, unreadable, unreadable_features
 from .grounding import readings_of
@@ -39,6 +41,8 @@ class DataOptions(TypedDict, total=False):
     split: str | None
     feature_width: int | None
     skip_missing: bool
+    layout: str | None
+    choice_key: str | None
 
 
 class ExamplesRead(NamedTuple):
@@ -71,13 +75,26 @@ class Questions:
             setattr(part, name, getattr(self, name)[list(rows)])
         return part
 
+    @property
+    def choices(self) -> list[list[str] | None]:
+        return self.columns.get("choices") or [None] * len(self)
+
+    @property
+    def teachers(self) -> list[str | None]:
+        """The model that gave each answer, or None for a person."""
+        return list(map(teacher_of, self.columns.get("labelled_by") or [None] * len(self)))
+
+    @property
+    def is_taught(self) -> np.ndarray:
+        return np.array([one is not None for one in self.teachers])
+
     def with_images(self, keys: list[str]) -> Self:
         return replace(self, columns=self.columns | {"image_id": keys})
 
     def first_regions(self) -> Any:
         return self.regions[self.columns["image_id"][0]]
 
-    def _contents(self) -> list[str]:
+    def contents(self) -> list[str]:
         """What each question's picture is known by. A store knows which bytes a key came from."""
         digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
         return [digests.get(key) or key for key in self.columns["image_id"]]
@@ -85,14 +102,14 @@ class Questions:
     @cached_property
     def pictures(self) -> np.ndarray:
         """A 64-bit hash of each question's picture."""
-        contents = self._contents()
+        contents = self.contents()
         hashes = dict(zip(distinct := list(set(contents)), _hashes(distinct).tolist(), strict=True))
         return np.array([hashes[one] for one in contents], np.uint64)
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
         """A hash of each question, to the letter, with its picture."""
-        return _hashes(map("\n".join, zip(self._contents(), self.columns["question"], strict=True)))
+        return _hashes(map("\n".join, zip(self.contents(), self.columns["question"], strict=True)))
 
     @cached_property
     def gists(self) -> np.ndarray:
@@ -130,10 +147,15 @@ class QuestionReader:
         ]
         return paths_among(*data, self.options.get("annotations")) + features
 
-    def examples(self, data: Any, split: str | None, group_by: str | None = None) -> Any:
+    def reading_options(self, group_by: str | None = None) -> dict[str, Any]:
         columns = dict(self.options.get("columns") or {}) | ({"group": group_by} if group_by else {})
-        images, annotations = self.options.get("images"), self.options.get("annotations")
-        return load_examples(data, images=images, annotations=annotations, columns=columns, split=split)
+        shared = {name: self.options.get(name) for name in ("images", "annotations", "layout", "choice_key")}
+        return shared | {"columns": columns}
+
+    def examples(self, data: Any, split: str | None, group_by: str | None = None) -> Any:
+        examples = load_examples(data, split=split, **self.reading_options(group_by))
+        logger.info(what_was_read(examples))
+        return examples
 
     def training_examples(self, data: Any, eval_split: str | None, group_by: str | None = None) -> ExamplesRead:
         if isinstance(data, ExamplesRead):
@@ -143,8 +165,6 @@ class QuestionReader:
 
     def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
         """Find or encode every example's regions, and have any grounder read its question."""
-        if grounder is not None and self.features is not None:
-            raise InputError("A grounder reads the pictures themselves. Leave out --features.")
         columns = _text_columns(examples)
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
@@ -160,7 +180,7 @@ class QuestionReader:
             usable, regions = self._encode(keys, sources, problems, encoder)
         questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions)
         questions = questions.select(usable) if len(usable) < len(keys) else questions
-        if grounder is not None:
+        if grounder is not None and self.features is None:
             pictures, texts = questions.columns["image_id"], questions.columns["question"]
             questions.readings = readings_of(grounder, pictures, texts, sources)
         return questions
@@ -215,4 +235,4 @@ def _text_columns(examples: Any) -> dict[str, list]:
         scores = batch["answer_scores"].to_pylist() if scored else [None] * len(ends)
         spans = zip([0, *ends], ends, scores, strict=False)
         columns["answers"] += [References.of(flat[start:end], own) for start, end, own in spans]
-    return columns
+    return columns | ({"choices": examples["choices"][:]} if "choices" in examples.column_names else {})

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..processing.regions import Regions
-from ..questions.image_files import IMAGE_SUFFIXES, coco_id, file_id
+from ..questions.image_files import IMAGE_SUFFIXES, coco_id, file_id, unpadded
 from ..support.errors import InputError
 from .cache import digest_of
 from .feature_files import collision
@@ -28,7 +28,11 @@ def match_features(pictures: Sequence[Picture], features: Mapping[str, Regions])
     """Each picture's key in `features`, and a problem for each key that is not there."""
     by_content = {entry.digest: key for store in picture_stores(features) for key, entry in store.entries.items()}
     by_content.pop(None, None)
+    by_number: dict[str, list[str]] = {}
+    for key in features:
+        by_number.setdefault(unpadded(key), []).append(key)
     keys, problems = {}, {}
+    ids: dict[str, str] = {}
     owners: dict[str, str | None] = {}
     for picture in dict.fromkeys(pictures):
         image_id, path, digest = picture
@@ -38,7 +42,12 @@ def match_features(pictures: Sequence[Picture], features: Mapping[str, Regions])
         if not (image_id or path):
             raise InputError("Embedded images have no names to match to --features. Add an image_id column.")
         names = [image_id] if image_id and image_id in features else _names_for(image_id, path)
-        key = keys[picture] = next((name for name in names if name in features), names[0])
+        alike = by_number.get(unpadded(names[0]), [])
+        key = keys[picture] = next(
+            (name for name in names if name in features), alike[0] if len(alike) == 1 else names[0]
+        )
+        if image_id and image_id.isdecimal() and ids.setdefault(key, image_id) != image_id:
+            raise InputError(f"The images {ids[key]} and {image_id} would both have the features {key!r}.")
         if key not in features:
             problems[key] = f"{key}: no features"
         elif digest is not None:

@@ -74,16 +74,16 @@ def _gqa_info(file: Path) -> Path | None:
     return next((file.with_name(name) for name in names if file.with_name(name).exists()), None)
 
 
-def _parts(regions: Mapping[str, Regions]) -> list[Any]:
+def parts_of(regions: Mapping[str, Regions]) -> list[Any]:
     return regions.maps if isinstance(regions, ChainMap) else [regions]
 
 
 def stores_in(regions: Mapping[str, Regions]) -> list[FeatureStore]:
-    return [part for part in _parts(regions) if isinstance(part, FeatureStore)]
+    return [part for part in parts_of(regions) if isinstance(part, FeatureStore)]
 
 
 def file_holding(regions: Mapping[str, Regions], key: str) -> Path:
-    part = next(part for part in _parts(regions) if key in part)
+    part = next(part for part in parts_of(regions) if key in part)
     return part.folder if isinstance(part, FeatureStore) else part.places[key][0]
 
 

@@ -7,6 +7,7 @@ from .configuration_vqa import VQAConfig
 from .layers import ZeroLinear, unit_length
 from .mentions import Mentions
 
+NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions")  # fields of the config
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
 
@@ -58,7 +59,7 @@ class AnswerText(nn.Module):
     def add_answers(self, vectors: Tensor | None, tokens: list[list[int]]) -> None:
         """An answer with no vector gets nothing from the query."""
         blank = self.vectors.new_zeros(len(tokens), self.vectors.shape[1])
-        self.vectors = torch.cat([self.vectors, blank if vectors is None else self.centred(vectors)])
+        self.vectors = torch.cat([self.vectors, blank if vectors is None else self.centred(vectors.to(blank))])
         if self.mentions is not None:
             self.mentions.add_answers(tokens)
 

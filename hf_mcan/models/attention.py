@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .dropout import dropout
-from .rows import Rows, masked_softmax
+from .rows import Rows, is_for_onnx, masked_softmax
 
 WIDE = 256
 MANY_ITEMS = 16  # for each example, on average
@@ -29,7 +29,7 @@ DEFAULT_OPTIONS = AttentionOptions()
 
 def choose_path(states: Tensor, rows: Rows, options: AttentionOptions) -> Literal["padded", "one by one"]:
     """On a CPU a wide layer goes through the examples one by one, which costs less than attending to their padding."""
-    if options != DEFAULT_OPTIONS or rows.keeps_padding or torch.jit.is_tracing() or not states.is_cpu:
+    if options != DEFAULT_OPTIONS or rows.keeps_padding or is_for_onnx() or not states.is_cpu:
         return "padded"
     return "one by one" if states.shape[1] >= WIDE and len(states) >= MANY_ITEMS * len(rows.mask) else "padded"
 
@@ -67,7 +67,7 @@ class Attention(nn.Module):
             function, scaling = ALL_ATTENTION_FUNCTIONS[implementation], query.shape[-1] ** -0.5
             return function(self, query, key, value, bias, dropout=self.rate, scaling=scaling)[0].transpose(1, 2)
         # On a CPU the fused kernel has no dropout, and its ONNX form is slower than the plain one.
-        if implementation == "eager" or (self.rate and query.is_cpu) or torch.jit.is_tracing():
+        if implementation == "eager" or (self.rate and query.is_cpu) or is_for_onnx():
             return dropout(_weights(query, key, keep), self.rate) @ value
         return F.scaled_dot_product_attention(query, key, value, keep, self.rate)
 

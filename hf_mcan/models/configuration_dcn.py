@@ -21,5 +21,6 @@ class DCNConfig(VQAConfig):
     num_attention_heads: int = 4
     num_null_slots: int = 3
     num_glimpses: int = 4
+    region_scale: float | int = 1.0
     dropout: float | int = 0.3
     lstm_dropout: float | int = 0.1

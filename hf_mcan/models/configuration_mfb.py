@@ -14,7 +14,6 @@ class MFBConfig(VQAConfig):
         hidden_size: Units of the LSTM.
         pool_size: Hidden width of the attention MLPs.
         block_size, rank_factor: A block's output width, and how many products are summed into each output.
-        output_scale: Length of each block's output. At the paper's 1, the logits take many thousand steps to grow.
         openvqa_padding: Pad to 14 words and 100 regions, leave them unmasked, and normalise all regions as one vector,
             as weights from OpenVQA expect.
     """
@@ -28,7 +27,6 @@ class MFBConfig(VQAConfig):
     rank_factor: int = 5
     text_glimpses: int = 2
     visual_glimpses: int = 2
-    output_scale: float | int = 1.0
     dropout: float | int = 0.1
     loss: Literal["bce", "ce", "kl"] = "kl"
     openvqa_padding: bool = False

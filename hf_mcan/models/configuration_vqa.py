@@ -29,6 +29,8 @@ class VQAConfig(PreTrainedConfig):
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
         grounded_dim: The width of a grounder's readings, if the model takes its answer scores as a prior.
+        output_scale: Multiplies the fused vector. The answer layer could learn any such factor, so it changes only
+            how quickly the logits grow, which for a short vector takes many thousand steps.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
@@ -50,6 +52,7 @@ class VQAConfig(PreTrainedConfig):
     answer_prior: bool = False
     answer_mentions: bool = False
     grounded_dim: int | None = None
+    output_scale: float | int = 1.0
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
     logit_scale: float | int = 1.0

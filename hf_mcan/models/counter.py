@@ -45,7 +45,7 @@ class Counter(nn.Module):
 
         between = self.curve(0, relevance) * self.curve(1, distance) / (copies[:, :, None] * copies[:, None])
         squared = between.sum((1, 2)) + (self.curve(0, attention**2) / copies).sum(1)
-        count = (squared + 1e-20).sqrt().clamp(max=MOST_OBJECTS)
+        count = squared.clamp(min=1e-20).sqrt().clamp(max=MOST_OBJECTS)
         one_hot = (1 - (count[:, None] - torch.arange(MOST_OBJECTS + 1, device=count.device)).abs()).clamp(min=0)
 
         sure_of_attention = ((self.curve(5, attention) - 0.5).abs() * real).sum(1) / real.sum(1)
@@ -58,4 +58,4 @@ def _intersection_over_union(boxes: Tensor) -> Tensor:
     sides = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
     overlap = sides.clamp(min=0).prod(-1)  # (batch, objects, objects)
     area = (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(-1)
-    return overlap / (area[:, :, None] + area[:, None] - overlap + 1e-12)
+    return overlap / (area[:, :, None] + area[:, None] - overlap).clamp(min=1e-12)  # the exporter drops a tiny addend

@@ -8,6 +8,7 @@ from .layers import ZeroLinear
 FLOOR = -14.0  # below this log-probability, the differences are noise
 FIRST_TRUST = 0.5
 GATE_RATE = 0.1
+KEPT_READINGS = 256
 
 
 class GroundedPrior(nn.Module):
@@ -18,6 +19,7 @@ class GroundedPrior(nn.Module):
 
     table: Tensor
     usual: Tensor
+    sample: Tensor
 
     def __init__(self, fused_size: int, answers: int, width: int) -> None:
         super().__init__()
@@ -25,20 +27,30 @@ class GroundedPrior(nn.Module):
         self.gate = ZeroLinear(fused_size, 1, bias=False)
         self.register_buffer("table", torch.empty(answers, width))
         self.register_buffer("usual", torch.empty(answers))
+        self.register_buffer("sample", torch.empty(KEPT_READINGS, width))
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.trust, FIRST_TRUST)
-        nn.init.zeros_(self.table)
-        nn.init.zeros_(self.usual)
+        for buffer in (self.table, self.usual, self.sample):
+            nn.init.zeros_(buffer)
 
-    def set_answers(self, table: Tensor, readings: Tensor, known: int = 0) -> None:
-        """Take the rows of the answers after the first `known`, and their usual scores over a sample of readings."""
-        usual = _log_probabilities(readings, table).exp().mean(0).log()
-        self.table, self.usual = torch.cat([self.table[:known], table]), torch.cat([self.usual[:known], usual])
+    def set_answers(self, table: Tensor, readings: Tensor) -> None:
+        """Take the answers' rows, and their usual scores over a sample of readings."""
+        self.table, self.usual = table.clone(), _usual(readings, table)
+        self.sample.copy_(readings[torch.linspace(0, len(readings) - 1, KEPT_READINGS).round().long()])
+
+    def add_answers(self, table: Tensor) -> None:
+        table = table.to(self.table)
+        self.table, self.usual = torch.cat([self.table, table]), torch.cat([self.usual, _usual(self.sample, table)])
 
     def forward(self, fused: Tensor, readings: Tensor) -> Tensor:
-        surprise = _log_probabilities(readings, self.table) - self.usual
+        """A reading of zeros stands for none, and adds nothing."""
+        surprise = (_log_probabilities(readings, self.table) - self.usual) * (readings != 0).any(1, keepdim=True)
         return (self.trust + GATE_RATE * self.gate(fused)) * surprise.to(fused.dtype)
+
+
+def _usual(readings: Tensor, table: Tensor) -> Tensor:
+    return _log_probabilities(readings, table).exp().mean(0).log().to(table.dtype)
 
 
 def _log_probabilities(readings: Tensor, table: Tensor) -> Tensor:

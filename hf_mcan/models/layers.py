@@ -66,13 +66,33 @@ class WeightNormLinear(nn.Module):
 
 
 class LSTM(nn.LSTM):
-    """It stays out of a CPU's autocast, where oneDNN has no half-precision LSTM without AVX-512."""
+    """One-way and batch first. It stays out of a CPU's autocast: oneDNN has no half-precision LSTM without AVX-512."""
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:  # type: ignore[override]
+        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+            return self._as_onnx_nodes(input, hx), None
         if not (input.is_cpu and torch.is_autocast_enabled("cpu")):
             return super().forward(input, hx)
         with torch.autocast("cpu", enabled=False):
             return super().forward(input.to(self.get_parameter("weight_ih_l0").dtype), hx)
+
+    def _as_onnx_nodes(self, input: Tensor, hx: Any) -> Tensor:
+        """The exporter would unroll it, and so fix the number of words."""
+        states = input.transpose(0, 1)  # (words, batch, width)
+        for layer in range(self.num_layers):
+            named = (getattr(self, f"{kind}_{side}_l{layer}") for kind in ("weight", "bias") for side in ("ih", "hh"))
+            from_input, from_state, *biases = (_in_onnx_order(one)[None] for one in named)
+            initial = [None, *(one[layer : layer + 1] for one in hx)] if hx else []
+            inputs = [states, from_input, from_state, torch.cat(biases, 1), *initial]
+            shape = [states.shape[0], 1, states.shape[1], self.hidden_size]
+            attributes: Any = {"hidden_size": self.hidden_size}
+            states = torch.onnx.ops.symbolic("LSTM", inputs, attributes, dtype=input.dtype, shape=shape)[:, 0]
+        return states.transpose(0, 1)
+
+
+def _in_onnx_order(gates: Tensor) -> Tensor:
+    size = gates.shape[0] // 4  # input, forget, cell and output
+    return torch.cat([gates[:size], gates[3 * size :], gates[size : 3 * size]])
 
 
 class ZeroLinear(nn.Linear):
@@ -105,16 +125,23 @@ def with_rows(table: Tensor, row: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def add_outputs(layer: nn.Linear | WeightNormLinear, count: int) -> None:
-    """Each new output starts as the mean of the others, with the lowest of their biases. The others do not move."""
+def add_outputs(layer: nn.Linear | WeightNormLinear, count: int, blend: Tensor | None = None) -> None:
+    """Each new output starts as its row of `blend` times the others, or else as their mean with their lowest bias.
+
+    The others do not move.
+    """
+
+    def grown(rows: Tensor, usual: Tensor) -> nn.Parameter:
+        return nn.Parameter(with_rows(rows, usual if blend is None else blend.to(rows) @ rows, count))
+
     if isinstance(layer, WeightNormLinear):
-        layer.direction = nn.Parameter(with_rows(before := layer.direction, before.mean(0), count))
+        layer.direction = grown(before := layer.direction, before.mean(0))
         layer.gain.copy_(layer.gain * layer.direction.norm() / before.norm())
     else:
-        layer.weight = nn.Parameter(with_rows(layer.weight, layer.weight.mean(0), count))
+        layer.weight = grown(layer.weight, layer.weight.mean(0))
         layer.out_features += count
     if layer.bias is not None:
-        layer.bias = nn.Parameter(with_rows(layer.bias, layer.bias.min(), count))
+        layer.bias = grown(layer.bias, layer.bias.min())
 
 
 def sum_runs(states: Tensor, length: int) -> Tensor:

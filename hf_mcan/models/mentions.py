@@ -39,7 +39,7 @@ class Mentions(nn.Module):
         self.rarity.copy_(((len(input_ids) + 1) / (counts + 1)).log())
 
     def add_answers(self, answers: list[list[int]]) -> None:
-        self.tokens = torch.cat([self.tokens, token_table(answers)])
+        self.tokens = torch.cat([self.tokens, token_table(answers).to(self.tokens)])
         # A new answer has no say in the verdict, which would move the old answers' logits.
         self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(answers))
 

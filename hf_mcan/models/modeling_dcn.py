@@ -125,7 +125,7 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
         words, regions = inputs.words, inputs.regions
         states = self.lstms[1](self.lstm_dropout(self.lstms[0](inputs.word_vectors, words.mask)), words.mask)
         text = inputs.note_text(self.text_proj(words.pack(torch.cat([inputs.word_vectors, states], -1))))
-        visual = inputs.note_visual(unit_length(self.visual_proj(inputs.features)))
+        visual = inputs.note_visual(unit_length(self.visual_proj(inputs.features)) * self.config.region_scale)
         maps = []
         for layer in self.layers:
             text, visual, to_words = layer(text, words, visual, regions)

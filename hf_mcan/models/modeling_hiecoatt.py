@@ -19,13 +19,23 @@ from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 
 
-def _scorer(width: int, dropout: float) -> nn.Module:
+class Uniform(nn.Module):
+    """Scores every item alike. What came before stays in the graph, as training in several processes needs."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return 0 * states[..., :1]
+
+
+def _scorer(width: int, dropout: float, attends: bool) -> nn.Module:
+    if not attends:
+        return Uniform()
     return nn.Sequential(nn.Tanh(), Dropout(dropout), nn.Linear(width, 1, bias=False))  # a softmax ignores a bias
 
 
 class MaxCoAttention(GradientCheckpointingLayer):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, to_words: bool = True, to_regions: bool = True) -> None:
         super().__init__()
+        self.to_words, self.to_regions = to_words, to_regions
         self.affinity_proj = nn.Linear(width, width)
 
     def affinity(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> Tensor:
@@ -35,15 +45,15 @@ class MaxCoAttention(GradientCheckpointingLayer):
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor]:
         real = words.mask[:, :, None] & regions.mask[:, None]
         affinity = self.affinity(text, words, visual, regions).masked_fill(~real, -1)
-        text_weights = masked_softmax(affinity.amax(2), words.mask)
-        return text_weights[:, None], masked_softmax(affinity.amax(1), regions.mask)[:, None]
+        text_weights = masked_softmax(affinity.amax(2) * float(self.to_words), words.mask)
+        return text_weights[:, None], masked_softmax(affinity.amax(1) * float(self.to_regions), regions.mask)[:, None]
 
 
 class ParallelCoAttention(MaxCoAttention):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, to_words: bool = True, to_regions: bool = True) -> None:
         super().__init__(width, dropout)
         self.text_proj, self.visual_proj = nn.Linear(width, width), nn.Linear(width, width)
-        self.text_score, self.visual_score = _scorer(width, dropout), _scorer(width, dropout)
+        self.text_score, self.visual_score = _scorer(width, dropout, to_words), _scorer(width, dropout, to_regions)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor]:
         affinity = self.affinity(text, words, visual, regions)
@@ -54,12 +64,12 @@ class ParallelCoAttention(MaxCoAttention):
 
 
 class AlternatingStep(nn.Module):
-    def __init__(self, width: int, dropout: float, guided: bool) -> None:
+    def __init__(self, width: int, dropout: float, attends: bool, guided: bool) -> None:
         super().__init__()
         self.item_proj = nn.Linear(width, width)
         if guided:
             self.guide_proj = nn.Linear(width, width)
-        self.score = _scorer(width, dropout)
+        self.score = _scorer(width, dropout, attends)
 
     def forward(self, items: Tensor, rows: Rows, guide: Tensor | None = None) -> Tensor:
         states = self.item_proj(items)
@@ -69,11 +79,11 @@ class AlternatingStep(nn.Module):
 
 
 class AlternatingCoAttention(GradientCheckpointingLayer):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, to_words: bool = True, to_regions: bool = True) -> None:
         super().__init__()
-        self.summary_step = AlternatingStep(width, dropout, guided=False)
-        self.visual_step = AlternatingStep(width, dropout, guided=True)
-        self.text_step = AlternatingStep(width, dropout, guided=True)
+        self.summary_step = AlternatingStep(width, dropout, to_words, guided=False)
+        self.visual_step = AlternatingStep(width, dropout, to_regions, guided=True)
+        self.text_step = AlternatingStep(width, dropout, to_words, guided=True)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor]:
         summary = _weighted_sum(self.summary_step(text, words), text, words)
@@ -93,9 +103,8 @@ CO_ATTENTIONS: dict[str, Any] = {
 
 
 class HieCoAttModel(VQAModel):
-    """Its three glimpses are the word, phrase and question levels."""
-
     config_class = HieCoAttConfig
+    glimpse_names = ("word", "phrase", "question")
 
     def __init__(self, config: HieCoAttConfig) -> None:
         super().__init__(config)
@@ -104,9 +113,14 @@ class HieCoAttModel(VQAModel):
         self.dropout = Dropout(dropout)
         self.text_proj = nn.Identity() if config.word_dim == width else nn.Linear(config.word_dim, width)
         self.visual_proj = nn.Linear(config.visual_feat_dim, width)
-        self.phrases = nn.ModuleList(nn.Linear(size * width, width) for size in (1, 2, 3))
+        self.phrases = nn.ModuleList(nn.Linear(size * width, width) for size in (1, 2, 3) if config.phrase_convolution)
         self.lstm = LSTM(width, width, num_layers=2, dropout=dropout, batch_first=True)
-        self.co_attentions = nn.ModuleList(CO_ATTENTIONS[config.co_attention](width, dropout) for _ in range(3))
+        self.co_attentions = nn.ModuleList(
+            CO_ATTENTIONS[config.co_attention](
+                width, dropout, on and config.question_attention, on and config.image_attention
+            )
+            for on in (config.word_level_attention, config.phrase_level_attention, config.question_level_attention)
+        )
         sizes = [(width, width), (2 * width, width), (2 * width, config.fused_size)]
         self.answer_steps = nn.ModuleList(nn.Linear(*size) for size in sizes)
         self.post_init()
@@ -115,7 +129,9 @@ class HieCoAttModel(VQAModel):
         words, regions = inputs.words, inputs.regions
         visual = inputs.note_visual(self.dropout(self.visual_proj(inputs.features).tanh()))
         word_level = inputs.note_text(self.dropout(self.text_proj(words.pack(inputs.word_vectors)).tanh()))
-        phrase_level = inputs.note_text(self.dropout(self._phrases(word_level, words).tanh()))
+        phrase_level = inputs.note_text(
+            self.dropout(self._phrases(word_level, words).tanh()) if self.phrases else word_level
+        )
         question_level = inputs.note_text(self.dropout(words.pack(self.lstm(words.pad(phrase_level))[0])))
 
         fused: list[Tensor] = []

@@ -68,7 +68,7 @@ class MFBModel(VQAModel):
         outputs, product = [], None
         for block in self.blocks:
             output, product = block(image.flatten(1), question, previous=product)
-            outputs.append(unit_length(output) * self.config.output_scale)
+            outputs.append(unit_length(output))
         return VQAModelOutput(torch.cat(outputs, -1), text_weights, visual_weights)
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from transformers.utils import can_return_tuple
 
 from .answer_text import AnswerText
+from .choices import NOT_OFFERED, Choices, as_offered
 from .configuration_vqa import VQAConfig
 from .grounded_prior import GroundedPrior
 from .image_blocks import ImageBlocks
@@ -33,6 +34,7 @@ class VQAModel(VQAPreTrainedModel):
 
     output_size: int
     reads_padded_regions: ClassVar[bool] = True  # under `openvqa_padding`; every such family reads padded words
+    glimpse_names: ClassVar[tuple[str, ...]] = ()  # for glimpses that mean different things, and are shown apart
     shares_images: ClassVar[bool] = False  # whether `fuse` applies `image_index` itself, after some work on the images
 
     def __init__(self, config: VQAConfig) -> None:
@@ -77,6 +79,7 @@ class VQAModel(VQAPreTrainedModel):
         whole_region: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         grounded_feats: Tensor | None = None,
+        choice_mask: Tensor | None = None,
     ) -> VQAModelOutput:
         """
         Args:
@@ -95,6 +98,7 @@ class VQAModel(VQAPreTrainedModel):
             whole_region: (images,); which region is the whole picture.
             token_type_ids: Ignored: a question is one segment.
             grounded_feats: (batch, grounded_dim); the processor's grounder's readings, which only the answer head uses.
+            choice_mask: (batch, answers), also for the head; 1 for each answer that the question offers.
         """
         input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds)
         if self.image_blocks is not None:
@@ -122,7 +126,8 @@ class VQAModel(VQAPreTrainedModel):
         inputs = Inputs(word_vectors, words, features, regions, boxes, image_index, *([[], []] if states else []))
         with nullcontext() if self.training else fast_linear_layers(features.device):
             output = self.fuse(inputs, maps)
-        fields: dict[str, Any] = dict(output) if maps else {"pooler_output": output.pooler_output}
+        fields: dict[str, Any] = dict(output) if maps else {}
+        fields["pooler_output"] = output.pooler_output * self.config.output_scale
         if states:
             fields["text_hidden_states"] = tuple(inputs.text_hidden_states or [word_vectors])
             fields["visual_hidden_states"] = tuple(inputs.visual_hidden_states or [regions.pad(features)])
@@ -165,7 +170,7 @@ class VQAModel(VQAPreTrainedModel):
                 f"This model takes `visual_feats` of shape (images, regions, {self.config.visual_feat_dim}), "
                 f"not {tuple(visual_feats.shape)}."
             )
-        if image_index is None and len(visual_feats) != len(input_ids):
+        if image_index is None and visual_feats.shape[0] != input_ids.shape[0]:
             raise ModelInputError(
                 f"Got {len(input_ids)} questions for {len(visual_feats)} images, and no `image_index`."
             )
@@ -262,10 +267,12 @@ class VQAForAnswering(VQAPreTrainedModel):
                     stacklevel=1,
                 )
 
-    def add_answers(self, names: Sequence[str], vectors: Tensor | None, tokens: list[list[int]]) -> None:
+    def add_answers(
+        self, names: Sequence[str], vectors: Tensor | None, tokens: list[list[int]], blend: Tensor | None = None
+    ) -> None:
         """Add answers after the known ones, whose logits stay. `vectors` and `tokens` are for `answer_text`."""
         self.config.name_answers([*(self.config.id2label[index] for index in range(self.config.num_labels)), *names])
-        add_outputs(self.classifier, len(names))
+        add_outputs(self.classifier, len(names), blend)
         if self.answer_text is not None:
             self.answer_text.add_answers(vectors, tokens)
 
@@ -307,6 +314,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         whole_region: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         grounded_feats: Tensor | None = None,
+        choice_mask: Tensor | None = None,
     ) -> VQAOutput:
         """Takes the inputs of `VQAModel.forward`, and these.
 
@@ -324,12 +332,12 @@ class VQAForAnswering(VQAPreTrainedModel):
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
             logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
-        if self.grounded_prior is not None:
-            if grounded_feats is None:
-                raise ModelInputError("`grounded_feats` is missing. Give the model's processor `images`.")
+        if self.grounded_prior is not None and grounded_feats is not None:
             logits = logits + self.grounded_prior(output.pooler_output, grounded_feats)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
+        if choice_mask is not None:
+            logits = logits.masked_fill(choice_mask == 0, NOT_OFFERED)
         loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)
         extras = {name: value for name, value in output.items() if name not in ("pooler_output", "whole_image")}
         return VQAOutput(loss=loss, logits=logits, **extras)
@@ -350,13 +358,16 @@ class VQAForAnswering(VQAPreTrainedModel):
     def scores(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid() if self.config.loss == "bce" else logits.float().softmax(-1)
 
-    def top_answers(self, logits: Tensor, top_k: int = 5) -> list[list[dict[str, Any]]]:
-        """For each question, the best answers with their scores."""
+    def top_answers(self, logits: Tensor, top_k: int = 5, choices: Choices | None = None) -> list[list[dict[str, Any]]]:
+        """For each question, the best answers with their scores. Its own choices keep their spelling and share 1."""
         best = logits.topk(min(top_k, logits.shape[-1])).indices  # on logits, because saturated scores tie
-        names = self.config.id2label
+        names, choices = self.config.id2label, choices or [None] * len(logits)
+        is_choice = torch.tensor([bool(own) for own in choices], device=logits.device)[:, None]
+        scores = torch.where(is_choice, logits.float().softmax(-1), self.scores(logits))
+        columns = (scores.gather(1, best), best, logits.gather(1, best) > NOT_OFFERED / 2)
         return [
-            [{"score": score, "answer": names[index]} for score, index in zip(scores, indices, strict=True)]
-            for scores, indices in zip(self.scores(logits).gather(1, best).tolist(), best.tolist(), strict=True)
+            as_offered([{"score": score, "answer": names[i]} for score, i, kept in zip(*row, strict=True) if kept], own)
+            for own, *row in zip(choices, *(column.tolist() for column in columns), strict=True)
         ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
+from .choices import checked, choosing
 from .onednn import fast_linear_layers
 from .refusals import ModelInputError
 
@@ -21,6 +22,9 @@ class VQAPipeline(Pipeline):
     Call it with an image and a question; a dict with those two keys; a list, generator or data set of such dicts; or a
     list on either side. Two lists give every pair, with the questions as the outer loop. An image is a PIL image, a
     path, a URL, base64 text or ready-made regions. `top_k=None` gives every answer.
+
+    `candidate_labels`, or a dict's own `choices`, are the only answers that may be given, and need not be known ones.
+    `threshold` leaves out answers that score less, so that an empty list means that the model does not know.
     """
 
     _load_processor = True
@@ -58,26 +62,40 @@ class VQAPipeline(Pipeline):
             yield from self.run_single(batch, preprocess, {}, postprocess)
 
     def _sanitize_parameters(
-        self, top_k: int | None = UNSET, timeout: float | None = None, padding: Any = None, truncation: Any = None
+        self,
+        top_k: int | None = UNSET,
+        timeout: float | None = None,
+        padding: Any = None,
+        truncation: Any = None,
+        candidate_labels: Any = None,
+        threshold: float | None = None,
     ) -> tuple[dict, dict, dict]:
         """`padding` and `truncation` are accepted and change nothing: the model fixes both."""
         if top_k not in (UNSET, None) and top_k < 1:
             raise ModelInputError(f"top_k must be at least 1, not {top_k}.")
-        return {} if timeout is None else {"timeout": timeout}, {}, {} if top_k is UNSET else {"top_k": top_k}
+        before = {"timeout": timeout, "candidate_labels": checked(candidate_labels)}
+        after = ({} if top_k is UNSET else {"top_k": top_k}) | ({} if threshold is None else {"threshold": threshold})
+        return {name: value for name, value in before.items() if value is not None}, {}, after
 
-    def preprocess(self, pairs: list[Mapping], timeout: float | None = None) -> Any:
+    def preprocess(self, pairs: list[Mapping], timeout: float | None = None, candidate_labels: Any = None) -> Any:
         if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
             raise ModelInputError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
+        choices = [checked(pair.get("candidate_labels") or pair.get("choices") or candidate_labels) for pair in pairs]
         with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
-            return self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
+            inputs = self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
+        return {**inputs, "choices": choices}
 
-    def _forward(self, inputs: Mapping) -> dict:
-        return {"logits": self.model(**inputs, return_dict=True).logits}
+    def _forward(self, inputs: dict) -> dict:
+        model, mask = choosing(self.model, self.processor, choices := inputs.pop("choices"))
+        return {"logits": model(**inputs, **mask, return_dict=True).logits, "model": model, "choices": choices}
 
-    def postprocess(self, outputs: dict, top_k: int | None = 5) -> list[list[dict]]:
-        return self.model.top_answers(outputs["logits"], top_k or outputs["logits"].shape[-1])
+    def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[dict]]:
+        ranked = outputs["model"].top_answers(
+            outputs["logits"], top_k or outputs["logits"].shape[-1], outputs["choices"]
+        )
+        return [[one for one in answers if not one["score"] < threshold] for answers in ranked]
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         # The inherited method leaves out the processor's settings.

@@ -10,6 +10,10 @@ from torch.nn import functional as F
 PADDED_DEVICES = {"mps"}
 
 
+def is_for_onnx() -> bool:
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+
+
 class Rows:
     """Moves between a padded batch, (batch, items, ...), and its rows, (rows, ...).
 
@@ -19,10 +23,10 @@ class Rows:
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask  # (batch, items); True where the item is real
         self.index: Tensor | None = None
-        self.keeps_padding = torch.compiler.is_compiling() or mask.device.type in PADDED_DEVICES
+        self.keeps_padding = (torch.compiler.is_compiling() and not is_for_onnx()) or mask.device.type in PADDED_DEVICES
         if not self.keeps_padding:
             index = mask.flatten().nonzero()[:, 0]
-            if torch.jit.is_tracing() or len(index) < mask.numel():
+            if is_for_onnx() or len(index) < mask.numel():
                 self.index = index
 
     @cached_property
@@ -42,7 +46,7 @@ class Rows:
     def pad(self, rows: Tensor) -> Tensor:
         """Lay (rows, width) out as (batch, items, width), with zeros for padding."""
         batch, items = self.mask.shape
-        if torch.jit.is_tracing():  # ONNX Runtime gathers several times faster than it scatters
+        if is_for_onnx():  # ONNX Runtime gathers several times faster than it scatters
             return F.pad(rows, (0, 0, 1, 0)).index_select(0, self._slots).view(batch, items, rows.shape[-1])
         if self.index is not None:
             padded = rows.new_zeros(batch * items, rows.shape[-1])

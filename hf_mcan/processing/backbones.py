@@ -38,7 +38,7 @@ class Backbone:
         size: A side in pixels, in place of the checkpoint's own.
         parts: The paths of its `blocks`, and of any `norm` and `head` after them, so that the last blocks can be tuned.
         text_tower: The class of a text model whose pooled vectors share a space with the pictures'.
-        grounder: Makes, as `detector` does, a module like `BlipGrounder` that reads questions against a picture.
+        grounder: A class like `BlipGrounder`, which reads questions against a picture.
     """
 
     network: str | type = "AutoModel"

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
@@ -20,11 +20,14 @@ from .errors import InputError
 from .networks import FrozenBlocks, GridEncoder, Normalizer, PixelsToRegions
 from .pretrained import files_of, folder_digest, load_whole, loading, model_files
 from .regions import Pixels, Regions
+from .text_models import load_text_model, tower_vectors
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
-DEFAULT_GRID = 3
+DEFAULT_GRID, FINE_GRID = 3, 12
 MAX_GRID, MAX_IMAGE_SIZE = 48, 2048
 ALL_BLOCKS = "all"
+HALF = ", half"  # in an identity
+TEXT_BATCH_SIZE = 32
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class ImageEncoder:
         mean, std: The encoder's normalisation of pixels in 0..1.
         tuned_blocks: How many of its last blocks belong to the model, or "all".
         is_listed: It was made from a row of `BACKBONES`, which older settings may not have been.
+        half: Trade rounding for speed: compute in bf16 on a device that is quicker at that, and decode a large JPEG at
+            no less than twice `image_size`.
     """
 
     name: str
@@ -50,9 +55,11 @@ class ImageEncoder:
     std: list[float]
     tuned_blocks: int | str = 0
     is_listed: bool = False
+    half: bool = False
     _where: dict[str, Any] = field(default_factory=dict, repr=False)
     _device: torch.device | str = field(default="cpu", repr=False)
     _network: nn.Module | None = field(default=None, repr=False)
+    _tower: tuple[Any, Any] | None = field(default=None, repr=False)
 
     @classmethod
     def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = None) -> Self:
@@ -88,6 +95,9 @@ class ImageEncoder:
                 raise InputError(f"tuned_blocks is 0 to {depth}, or {ALL_BLOCKS!r}, not {count!r}.")
         return replace(self, tuned_blocks=count, _network=None)
 
+    def in_half(self, half: bool) -> Self:
+        return self if half == self.half else replace(self, half=half, _network=None, _tower=None)
+
     @property
     def backbone(self) -> Backbone:
         return backbone_for(self.model_type) if self.is_listed else BACKBONES.get(self.model_type, UNLISTED)
@@ -102,13 +112,13 @@ class ImageEncoder:
         name = f"a local {self.model_type} encoder" if self.is_local else self.name
         layout = f"{self.grid}x{self.grid} grid" if self.grid else "detections"
         cut = f", {self.tuned_blocks} blocks tuned" if self.tuned_blocks else ""
-        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout}{cut})"
+        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout}{cut}{HALF * self.half})"
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_network": None}
+        return vars(self) | {"_network": None, "_tower": None}
 
     def find_in(self, model: str, subfolder: Path, hub_options: dict[str, Any]) -> None:
         """Point at the copy of this encoder inside a saved model, on disk or on the Hub."""
@@ -156,14 +166,15 @@ class ImageEncoder:
         """The frozen part. Takes (batch, size, size, 3) bytes; returns features and boxes."""
         if self._network is None:
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._network = PixelsToRegions(self.normalizer, self._frozen_part()).eval()
-        return self._network.to(self._device)
+                self._network = PixelsToRegions(self.normalizer, self._frozen_part()).eval().to(self._device)
+        return self._network
 
     def _frozen_part(self) -> nn.Module:
         if self.backbone.detector:
             name, hub = self.source()
             return self.backbone.detector(name, **hub)
         whole = self.grid_encoder()
+        whole.model.to(self.dtype)
         if not self.tuned_blocks:
             return whole
         return FrozenBlocks(whole.model, whole.backbone, whole.grid, int(self.tuned_blocks))
@@ -172,26 +183,64 @@ class ImageEncoder:
     def device(self) -> torch.device:
         return torch.device(self._device)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.half and has_quick_bf16(self.device) else torch.float32
+
     def to(self, device: torch.device | str) -> Self:
-        self._device = device
+        if torch.device(device) != self.device:  # the precision may differ there, so it is loaded again
+            self._device, self._network, self._tower = device, None, None
         return self
+
+    @property
+    def has_text_tower(self) -> bool:
+        if self.backbone.text_tower is None:
+            return False
+        return not self.is_local or (self._folder() / "tokenizer_config.json").exists()
+
+    def text_vectors(self, prompts: list[str]) -> Iterator[Tensor]:
+        if self._tower is None:
+            name, hub = self.source()
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                self._tower = load_text_model(name, **hub)
+        model, tokenizer = self._tower[0].to(self.device, self.dtype), self._tower[1]
+        for start in range(0, len(prompts), TEXT_BATCH_SIZE):
+            yield from tower_vectors(model, tokenizer, prompts[start : start + TEXT_BATCH_SIZE])
+
+    @property
+    def least_side(self) -> int | None:
+        """For `read_picture`."""
+        return 2 * self.image_size if self.half else None
 
     def resize(self, picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC))
 
-    def encode(self, pixels: Iterable[np.ndarray]) -> Iterator[Any]:
+    def encode(self, pixels: Iterable[np.ndarray], with_parts: bool = False) -> Iterator[Any]:
         """For each of the `resize`d pictures, its `Regions`, or its `Pixels` if nothing is frozen."""
         if self.gives_pixels:
             yield from (Pixels(picture, self.identity) for picture in pixels)
             return
         batch_pixels = 224**2 * (8 if self.device.type == "cpu" else 64)
         grid = (self.grid, self.grid) if self.grid and not self.tuned_blocks else None
+        finer = [FINE_GRID // grid[0] * grid[0]] if with_parts and grid and 2 * grid[0] <= FINE_GRID else []
         pictures = iter(pixels)
         while batch := list(islice(pictures, max(1, batch_pixels // self.image_size**2))):
             with torch.inference_mode():
-                outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device))
-            for features, boxes in zip(*outputs, strict=True):
-                yield Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
+                outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device), *finer)
+            for features, boxes, *parts in zip(*outputs, strict=True):
+                regions = Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
+                yield replace(regions, parts=parts[0].cpu().numpy()) if parts else regions
+
+
+def differ(identity: str, other: str) -> bool:
+    """By more than rounding."""
+    return identity.replace(HALF, "") != other.replace(HALF, "")
+
+
+def has_quick_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _native_settings(backbone: Backbone, config: dict, preprocessing: str | None) -> tuple[int, list, list]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .encoder import ImageEncoder
+from .encoder import HALF, ImageEncoder
 from .errors import InputError
 
 DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
@@ -35,7 +35,7 @@ class Grounder(ImageEncoder):
     @property
     def identity(self) -> str:
         name = f"a local {self.model_type} model" if self.is_local else self.name
-        return f"{name}@{self.revision[:16]} ({self.image_size} px)"
+        return f"{name}@{self.revision[:16]} ({self.image_size} px{HALF * self.half})"
 
     @property
     def network(self) -> Any:
@@ -43,22 +43,32 @@ class Grounder(ImageEncoder):
             name, hub = self.source()
             assert self.backbone.grounder is not None
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._network = self.backbone.grounder(name, **hub).eval()
-        return self._network.to(self._device)
+                self._network = self.backbone.grounder(name, self.dtype, **hub).eval().to(self._device)
+        return self._network
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_last_look": None}
 
-    def read(self, pixels: np.ndarray, questions: Sequence[str]) -> np.ndarray:
-        """(questions, width), for one `resize`d picture. It is not looked at again if it was the last one."""
+    def look(self, pixels: np.ndarray) -> Tensor:
+        """The states of one `resize`d picture. It is not looked at again if it was the last one."""
         network, content = self.network, pixels.tobytes()
-        with torch.inference_mode():
-            if (last := self._last_look) is None or last[0] != content:
+        if (last := self._last_look) is None or last[0] != content:
+            with torch.inference_mode():
                 pixel_values = self.normalizer(torch.from_numpy(pixels[None].copy())).to(self._device)
                 last = self._last_look = content, network.look(pixel_values)
-            batches = (questions[start : start + BATCH_SIZE] for start in range(0, len(questions), BATCH_SIZE))
-            return torch.cat([network.read(last[1].to(self._device), batch) for batch in batches]).cpu().numpy()
+        return last[1].to(self._device, self.dtype)
+
+    def read(self, pixels: np.ndarray, questions: Sequence[str]) -> np.ndarray:
+        """(questions, width)."""
+        seen, network = self.look(pixels), self.network
+        batches = (questions[start : start + BATCH_SIZE] for start in range(0, len(questions), BATCH_SIZE))
+        with torch.inference_mode():
+            return torch.cat([network.read(seen, batch) for batch in batches]).cpu().numpy()
 
     def answer_table(self, answers: Sequence[str]) -> Tensor:
         """(answers, width). A row times a reading is that answer's log-probability."""
         return self.network.answer_table(answers).detach().cpu()
+
+    def likely_answers(self, readings: Tensor, count: int) -> list[str]:
+        """The one-word answers that it favours most over these readings."""
+        return self.network.likely_answers(readings.float().to(self._device), count)

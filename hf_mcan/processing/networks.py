@@ -1,6 +1,7 @@
 """Any backbone as one kind of module: pixels in, regions out."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,23 +30,26 @@ class GridEncoder(nn.Module):
 
     def tokens(self, pixel_values: Tensor) -> tuple[Tensor, int, Tensor | None]:
         """The (batch, tokens, width) states, how many come before the patches, and any pooled vector to be used."""
-        size = int(pixel_values.shape[-1])
+        size, pixel_values = int(pixel_values.shape[-1]), pixel_values.to(next(self.model.parameters()).dtype)
         try:
             states, pooled = self.backbone.run(self.model, pixel_values, **self.keywords(size))
         except (ValueError, AssertionError) as error:  # how `transformers` and timm refuse a size
             raise InputError(f"The encoder does not take pictures of {size} pixels: {error}") from error
-        pooled = pooled if self.backbone.pooled else None
+        states, pooled = states.float(), pooled.float() if self.backbone.pooled and pooled is not None else None
         if states.ndim == 4:  # a convolutional map
             return states.flatten(2).transpose(1, 2), 0, pooled
         return states, self.backbone.leading(self.model, int(states.shape[1])), pooled
 
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixel_values: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
+        """The features, the boxes, and the cells of any other grids."""
         states, leading, whole = self.tokens(pixel_values)
         patches = states[:, leading:]
         if whole is None:
             whole = states[:, 0] if leading else patches.mean(1)
-        features = torch.cat([cell_shares(int(patches.shape[1]), self.grid).to(patches) @ patches, whole[:, None]], 1)
-        return features, self.boxes.expand(features.shape[0], -1, -1)
+        cells, *others = (
+            cell_shares(int(patches.shape[1]), n).to(patches) @ patches for n in (self.grid, *other_grids)
+        )
+        return torch.cat([cells, whole[:, None]], 1), self.boxes.expand(cells.shape[0], -1, -1), *others
 
 
 class FrozenBlocks(GridEncoder):
@@ -57,7 +61,7 @@ class FrozenBlocks(GridEncoder):
         for name in backbone.parts.keys() - {"blocks"}:
             self.model.set_submodule(backbone.parts[name], _Skipped())
 
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixel_values: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
         states = self.tokens(pixel_values)[0]
         return states, states.new_zeros(states.shape[0], states.shape[1], 4)
 
@@ -67,14 +71,19 @@ class _Skipped(nn.Module):
         return states
 
 
-def cell_shares(patches: int, grid: int) -> Tensor:
-    """(cells, patches): how much of each cell each patch covers."""
+@lru_cache
+def _cell_shares(patches: int, grid: int) -> np.ndarray:
     if (side := math.isqrt(patches)) ** 2 != patches:
         raise InputError(f"The encoder gives {patches} patches, which do not make a square.")
     patch_edges, cell_edges = np.linspace(0, 1, side + 1), np.linspace(0, 1, grid + 1)[:, None]
     overlap = np.minimum(cell_edges[1:], patch_edges[1:]) - np.maximum(cell_edges[:-1], patch_edges[:-1])
     shares = overlap.clip(min=0) * grid
-    return torch.from_numpy(np.kron(shares, shares)).float()
+    return np.kron(shares, shares).astype(np.float32)
+
+
+def cell_shares(patches: int, grid: int) -> Tensor:
+    """(cells, patches): how much of each cell each patch covers."""
+    return torch.tensor(_cell_shares(patches, grid))
 
 
 class Normalizer(nn.Module):
@@ -97,5 +106,5 @@ class PixelsToRegions(nn.Module):
         super().__init__()
         self.normalizer, self.encoder = normalizer, encoder
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encoder(self.normalizer(pixels))
+    def forward(self, pixels: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
+        return self.encoder(self.normalizer(pixels), *other_grids)

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,30 @@ from huggingface_hub import get_session
 from PIL import Image, ImageOps
 
 from .errors import InputError
+from .picture_formats import MAX_PIXELS, check_size, open_picture
 
-MAX_PIXELS = 120_000_000
 SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 BASE64 = re.compile(r"(data:[^,]{0,100};base64,)?([A-Za-z0-9+/\r\n]{32,})={0,2}\s*")
 LONGEST_PATH = 4096
 
 
-def read_picture(source: Any, timeout: float | None = None) -> Image.Image:
-    """Return an upright 8-bit RGB image from a path, URL, base64 text, bytes, array or PIL image."""
+def read_picture(source: Any, timeout: float | None = None, least_side: int | None = None) -> Image.Image:
+    """Return an upright 8-bit RGB image from a path, URL, base64 text, bytes, array or PIL image.
+
+    With `least_side`, a JPEG may be decoded at a reduced size that keeps so many pixels on each side.
+    """
     if isinstance(source, str) and (content := decoded_picture(source)) is not None:
         source = content
     name = str(source)[:300] if isinstance(source, str | os.PathLike) else "in memory"
     if isinstance(source, dict):  # an undecoded image of a data set
-        return read_picture(source.get("bytes") or source.get("path"), timeout)
+        return read_picture(source.get("bytes") or source.get("path"), timeout, least_side)
     if isinstance(source, str) and source.startswith(("http://", "https://")):
         try:
             source = get_session().get(source, timeout=timeout, follow_redirects=True).raise_for_status().content
         except Exception as error:  # the HTTP library, and so its errors, differ between versions of `huggingface_hub`
             raise InputError(f"Cannot download the image {name}: {error}") from error
     if isinstance(source, np.ndarray):
-        source = Image.fromarray(source)
+        source = Image.fromarray(source.astype(np.float32) if source.dtype.kind == "f" else source)
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
         raise InputError(f"An image is a path, a URL, bytes, an array or a PIL image, not {type(source).__name__}.")
     try:
@@ -40,7 +44,9 @@ def read_picture(source: Any, timeout: float | None = None) -> Image.Image:
             return _as_seen(source)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
+            with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
+                check_size(*(picture := open_picture(stream)).size)
+                picture.draft(None, (least_side, least_side) if least_side else None)
                 return _as_seen(picture)
     except Image.DecompressionBombError as error:
         raise InputError(f"Cannot read the image {name}: too many pixels; the limit is {MAX_PIXELS:,}") from error
@@ -56,19 +62,19 @@ def decoded_picture(text: str) -> bytes | None:
     if not found or (not found[1] and os.path.lexists(text)):
         return None
     content = base64.b64decode((digits := "".join(found[2].split())) + "A" * (len(digits) % 4 == 1) + "==")
-    return content if found[1] or len(text) > LONGEST_PATH or _is_picture(content) else None
+    return content if found[1] or len(text) > LONGEST_PATH or suffix_of(content) else None
 
 
-def _is_picture(content: bytes) -> bool:
+def suffix_of(content: bytes) -> str:
+    """Such as ".png", or nothing for what Pillow does not know."""
     try:
-        return bool(Image.open(io.BytesIO(content)).format)
+        return f".{Image.open(io.BytesIO(content)).format}".lower()
     except (OSError, ValueError, Image.DecompressionBombError):
-        return False
+        return ""
 
 
 def _as_seen(picture: Image.Image) -> Image.Image:
-    if picture.width * picture.height > MAX_PIXELS:
-        raise InputError(f"it has {picture.width:,} x {picture.height:,} pixels; the limit is {MAX_PIXELS:,}")
+    check_size(*picture.size)
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):
         picture = _to_eight_bits(np.asarray(picture))

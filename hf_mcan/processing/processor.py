@@ -14,11 +14,13 @@ import torch
 from transformers import BatchFeature, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .encoder import ImageEncoder
+from .detector import DETECTIONS
+from .encoder import ImageEncoder, differ
 from .errors import InputError
 from .grounder import Grounder
 from .pictures import read_picture
 from .regions import Regions
+from .text_models import answer_prompt
 
 MAX_QUESTION_CHARACTERS = 10_000
 ENCODER_FOLDER, GROUNDER_FOLDER = "image_encoder", "grounder"
@@ -162,7 +164,11 @@ class MCANProcessor(ProcessorMixin):
         if self.grounder is None:
             return {}
         if any(getattr(one, "grounder_pixels", None) is None for one in regions):
-            raise InputError("This model reads each question against its picture, so it takes pictures, not regions.")
+            warnings.warn(
+                "With regions in the pictures' place, this model answers without its grounder, and less well.",
+                stacklevel=1,
+            )
+            return {}
         asked: dict[int, list[int]] = {}
         for row, one in enumerate(regions):
             asked.setdefault(id(one), []).append(row)
@@ -172,9 +178,22 @@ class MCANProcessor(ProcessorMixin):
             readings |= dict(zip(rows, own, strict=True))
         return {"grounded_feats": np.stack([readings[row] for row in range(len(regions))])}
 
+    def answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
+        """As each would be split inside a question. One with an unknown word has none."""
+        texts = [f" {answer.lower()}" for answer in answers]
+        rows = self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        return [[] if self.tokenizer.unk_token_id in ids else ids for ids in rows]
+
+    def answer_vectors(self, answers: Sequence[str]) -> torch.Tensor | None:
+        """(answers, width) unit vectors in the pictures' space, if the encoder has a text tower."""
+        if self.encoder is None or not self.encoder.has_text_tower:
+            return None
+        vectors = self.encoder.text_vectors([answer_prompt(answer) for answer in answers])
+        return torch.nn.functional.normalize(torch.stack(list(vectors)), dim=-1)
+
     def check_source(self, identity: str | None) -> None:
         expected = self.feature_source if self.encoder is None else self.encoder.identity
-        if identity and expected and identity != expected:
+        if identity and expected and differ(identity, expected):
             raise InputError(f"The model was trained on {expected}, and these features come from {identity}.")
 
     def to_regions(self, images: Sequence[Any], timeout: float | None = None) -> list[Any]:
@@ -184,7 +203,7 @@ class MCANProcessor(ProcessorMixin):
         """
         keys = [image if isinstance(image, str | Path) else id(image) for image in images]
         found = dict(zip(keys, images, strict=True))
-        if not (unencoded := [key for key, image in found.items() if not _is_regions(image)]):
+        if not (unencoded := [key for key, image in found.items() if self._is_picture(image)]):
             return list(images)
         if self.encoder is None:
             raise InputError(
@@ -193,17 +212,23 @@ class MCANProcessor(ProcessorMixin):
             )
         pixels, for_grounder = {}, {}
         for key in unencoded:
-            pixels[key] = self.encoder.resize(opened := read_picture(found[key], timeout))
+            pixels[key] = self.encoder.resize(opened := read_picture(found[key], timeout, self.encoder.least_side))
             for_grounder[key] = self.grounder.resize(opened) if self.grounder else None
         contents = {key: (self.encoder.identity, picture.tobytes()) for key, picture in pixels.items()}
         known = dict([self._last_picture]) if self._last_picture else {}
         new = {contents[key]: picture for key, picture in pixels.items() if contents[key] not in known}
-        known.update(zip(new, self.encoder.encode(list(new.values())), strict=True))
+        known.update(zip(new, self.encoder.encode(list(new.values()), with_parts=True), strict=True))
         last = contents[unencoded[-1]]
         self._last_picture = last, known[last]
         for key, content in contents.items():
             found[key] = replace(known[content], grounder_pixels=for_grounder[key]) if self.grounder else known[content]
         return [found[key] for key in keys]
+
+    def _is_picture(self, image: Any) -> bool:
+        """A bare 2-D array of floats is regions only if there is no encoder, or it has as many as the encoder gives."""
+        if not isinstance(image, np.ndarray) or not _is_regions(image) or self.encoder is None:
+            return not _is_regions(image)
+        return len(image) not in (self.max_regions, self.encoder.grid**2 + 1 if self.encoder.grid else DETECTIONS)
 
     def to(self, device: torch.device | str) -> Self:
         """Choose where images are encoded."""

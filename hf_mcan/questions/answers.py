@@ -1,4 +1,4 @@
-"""When two answers are the same."""
+"""How the VQA benchmarks compare and credit answers."""
 
 import re
 from functools import lru_cache
@@ -14,11 +14,6 @@ _COUNTING = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eig
 _NUMBERS = {word: str(value) for value, word in enumerate(_COUNTING)} | {"none": "0"}
 _CONTRACTIONS = read_json(Path(__file__).with_name("contractions.json"))["contractions"]
 _MOST_FULL_STOPS = 32  # the official evaluator passes a regex flag as the count
-
-
-def label_key(answer: str) -> str:
-    """Labels are the same if they differ only in letter case and outer spaces."""
-    return answer.strip().casefold()
 
 
 @lru_cache(maxsize=2**19)

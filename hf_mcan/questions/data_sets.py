@@ -1,10 +1,12 @@
 """Sources that the `datasets` library opens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import starmap
 from typing import Any
 
 from ..support.errors import InputError, listing
-from .source import Records, Source
+from .nested import turns
+from .source import Embedded, Records, Source
 
 
 def open_parquet(source: Source) -> Any:
@@ -20,32 +22,47 @@ def open_from_disk(source: Source) -> Any:
 
 
 def open_from_hub(source: Source) -> Any:
-    from datasets import load_dataset
+    """A configuration follows a colon: OWNER/NAME:CONFIGURATION."""
+    from datasets import get_dataset_config_names, load_dataset
 
+    name, configuration = source.repository
     split, source.split = source.split, None
-    return load_dataset(source.name, split=split)
+    try:
+        return load_dataset(name, configuration, split=split)
+    except ValueError as error:
+        if len(names := get_dataset_config_names(name)) > 1 and configuration not in names:
+            raise InputError(f"{name} has the configurations {listing(names)}. Name one as {name}:NAME.") from error
+        raise
 
 
 def read_data_set(dataset: Any, source: Source) -> Records:
     """Embedded pictures stay on disk, in `source.pictures`. Any other column of media is left out."""
-    from datasets import ClassLabel, Image
+    from datasets import Image
 
     dataset = _one_split(dataset, source).with_format(None)
-    image, stand_in = source.columns.assign(dataset.column_names, source.name).get("image"), {}
-    if image and isinstance(dataset.features[image], Image | dict):
+    schema = dataset.features.arrow_schema
+    media = [one.name for one in schema if "binary" in str(one.type)]
+    image = source.columns.match(dataset.column_names).get("image", [None])[0]
+    if is_embedded := image in media:
         pictures = dataset.select_columns([image]).cast_column(image, Image())
         source.pictures = pictures if image == "image" else pictures.rename_column(image, "image")
-        stand_in = {image: "embedded"}
-    schema = dataset.features.arrow_schema
-    text = dataset.remove_columns([one.name for one in schema if one.name in stand_in or "binary" in str(one.type)])
-    classes = {column: kind for column, kind in text.features.items() if isinstance(kind, ClassLabel)}
+    text = dataset.remove_columns(media)
+    namers = {column: namer for column, kind in text.features.items() if (namer := _class_namer(kind))}
 
-    def as_record(record: dict) -> dict:
-        for column, kind in classes.items():
-            record[column] = None if record[column] in (None, -1) else kind.int2str(record[column])
-        return record | stand_in
+    def as_record(row: int, record: dict) -> tuple[int, dict]:
+        record |= {column: namer(record[column]) for column, namer in namers.items()}
+        return row + 1, record | {image: Embedded(row)} if is_embedded else record
 
-    return enumerate(map(as_record, text), 1)
+    return turns(starmap(as_record, enumerate(text)), source.columns)
+
+
+def _class_namer(kind: Any) -> Callable[[Any], Any] | None:
+    """What names the cells of a `ClassLabel`, or of lists of them."""
+    if hasattr(kind, "int2str"):
+        return lambda cell: None if cell in (None, -1) else kind.int2str(cell)
+    if hasattr(kind, "feature") and (inner := _class_namer(kind.feature)):
+        return lambda cell: cell and [inner(one) for one in cell]
+    return None
 
 
 def _one_split(dataset: Any, source: Source) -> Any:

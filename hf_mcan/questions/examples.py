@@ -1,6 +1,7 @@
 """Any source of questions to one `datasets.Dataset` of examples."""
 
 import gc
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from .columns import Columns
 from .image_files import ImageFinder
 from .json_records import read_annotations
 from .layouts import LAYOUTS, layout_of
+from .nested import unnested
 from .source import Source
 from .tabulating import ROLES, tabulate
 
@@ -29,21 +31,28 @@ def load_examples(
     annotations: Paths = None,
     columns: Mapping[str, str] | None = None,
     split: str | None = None,
+    layout: str | None = None,
+    choice_key: str | None = None,
 ) -> "Dataset":
     """Read one source of questions, or a list of them.
 
     Args:
-        data: A CSV, TSV, Excel, JSON, JSONL or Parquet file; a benchmark's own questions file; a saved data set; a Hub
-            data set's id; or a `Dataset`.
+        data: A CSV, TSV, Excel, JSON, JSONL or Parquet file; a benchmark's own questions file; a saved data set; an
+            `imagefolder`; a Hub data set's id, with any configuration after a colon; or a `Dataset`.
         images: Folders that hold the images. Paths are also tried relative to the table.
         annotations: VQA annotation files, matched to the questions by id.
-        columns: Role to column name, where a name is unusual: `{"question": "prompt_en"}`.
+        columns: Role to column name, where a name is unusual: `{"question": "prompt_en"}`. In a table with no header,
+            role to position, from 1.
         split: Which split of a saved or Hub data set, or which value of a table's `split` column.
+        layout: The row of `LAYOUTS` to read with. By default, the first that owns the source.
+        choice_key: How an answer names one of its choices: `text`, `letter`, `from-0` or `from-1`. By default, the one
+            that fits every row.
 
     Returns:
         The columns `question`, `answers` (a list; empty if unlabelled) and `answer` (the consensus), and those of
-        `image`, `image_id`, `question_id`, `answer_scores`, `answer_type`, `question_type`, `split` and `group` that
-        the source has. Its other columns follow. All are text, except the scores and an embedded `image`.
+        `image`, `image_id`, `question_id`, `answer_scores`, `choices`, `answer_type`, `question_type`, `split` and
+        `group` that the source has. Its other columns follow. All are text or lists of it, except the scores and an
+        embedded `image`. `info.description` says how it was read.
     """
     from datasets import Image, concatenate_datasets
 
@@ -52,7 +61,8 @@ def load_examples(
         raise InputError("No data was given.")
     with _collector_paused():
         labels = read_annotations(as_paths(annotations))
-        parts = [_load_one(Source(one, Columns(columns), split), as_paths(images), labels) for one in sources]
+        each = (Source(one, Columns(columns), split, choice_key=choice_key) for one in sources)
+        parts = [_load_one(source, layout, as_paths(images), labels) for source in each]
         del labels
     if any(isinstance(part.features.get("image"), Image) for part in parts):
         parts = [part.cast_column("image", Image()) if "image" in part.column_names else part for part in parts]
@@ -71,25 +81,56 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _load_one(source: Source, folders: list[Path], annotations: dict) -> "Dataset":
+def _load_one(source: Source, layout: str | None, folders: list[Path], annotations: dict) -> "Dataset":
     import pyarrow as pa
-    from datasets import Dataset, concatenate_datasets
+    from datasets import Dataset, DatasetInfo, concatenate_datasets
 
     with reading(source.name):
-        table = tabulate(LAYOUTS[layout_of(source)].read(source), source, annotations)
+        layout = layout_of(source, layout)
+        table = tabulate(unnested(LAYOUTS[layout].read(source), source.columns), source, annotations)
         vars(source).pop("json", None)  # it may be gigabytes
-        if source.pictures is None:
-            _find_images(table, ImageFinder(folders, source.path if source.path.is_dir() else source.path.parent))
-        else:
-            del table["image"]
+        pictures = _pictures(
+            table, source, ImageFinder(folders, source.path if source.path.is_dir() else source.path.parent)
+        )
         optional = set(ROLES) - {"answer", "answers"}
         table = {name: cells for name, cells in table.items() if name not in optional or any(cells)}
-        lists = {"answers": pa.list_(pa.string()), "answer_scores": pa.list_(pa.float64())}
+        lists = dict.fromkeys(("answers", "choices"), pa.list_(pa.string())) | {"answer_scores": pa.list_(pa.float64())}
         schema = pa.schema({name: lists.get(name, pa.string()) for name in table})
-        examples = Dataset(pa.table(table, schema))  # `from_dict` would visit every answer in Python
-    if source.pictures is not None:
-        examples = concatenate_datasets([examples, source.pictures], axis=1)
+        # `from_dict` would visit every answer in Python, and a fingerprint of its own would hash them all.
+        examples = Dataset(pa.table(table, schema), DatasetInfo(), fingerprint=uuid.uuid4().hex)
+    if pictures is not None:
+        examples = concatenate_datasets([examples, pictures], axis=1)
+    examples.info.builder_name, examples.info.description = layout, _how_read(source, layout)
     return rows_of_split(examples, source.split, source.name) if source.split else examples
+
+
+def _how_read(source: Source, layout: str) -> str:
+    roles = "; ".join(f"{role}: {name[:80]}" for role, name in source.roles.items())
+    keys = f" Keys: {source.choice_key}." if source.choice_key and "choices" in source.roles else ""
+    return f"{source.name} has the layout {layout}. Columns taken, by role: {roles}.{keys}"
+
+
+def _pictures(table: dict[str, list], source: Source, finder: ImageFinder) -> "Dataset | None":
+    """Turn image cells into paths or, if any picture is embedded, move them all to a data set of their own."""
+    import pyarrow as pa
+    from datasets import Dataset, DatasetInfo, Features, Image
+
+    if source.pictures is not None:
+        return source.pictures.select([one.row for one in table.pop("image")])
+    # An id alone becomes a path only if there are image folders to look in.
+    pairs = zip(table["image"], table["image_id"], strict=True)
+    cells = [image or (image_id if finder.folders else None) for image, image_id in pairs]
+    # VLMEvalKit writes a repeated picture once, and after that its row's index.
+    inline = {
+        index: cell for index, cell in zip(table.get("index", cells), cells, strict=True) if isinstance(cell, bytes)
+    }
+    paths = finder.find_all(cell for cell in cells if isinstance(cell, str) and cell not in inline)
+    table["image"] = [cell if isinstance(cell, bytes) else inline.get(cell) or paths.get(cell) for cell in cells]
+    if not inline:
+        return None
+    stored = [{"bytes": one} if isinstance(one, bytes) else {"path": one} for one in table.pop("image")]
+    info = DatasetInfo(features=Features({"image": Image()}))
+    return Dataset(pa.table({"image": pa.array(stored, Image.pa_type)}), info, fingerprint=uuid.uuid4().hex)
 
 
 def splits_of(examples: "Dataset") -> list[str]:
@@ -120,16 +161,6 @@ def training_rows(examples: "Dataset", eval_split: str | None) -> "Dataset":
         raise InputError(f"Beside {eval_split!r}, the data has {rest}.")
     logger.info(f"Training on the split {names[0]!r}.")
     return examples.select([row for row, one in enumerate(splits) if one == names[0]])
-
-
-def _find_images(table: dict[str, list], finder: ImageFinder) -> None:
-    """Turn image cells into paths. An id alone becomes a path only if there are image folders to look in."""
-    cells = [
-        image or (image_id if finder.folders else None)
-        for image, image_id in zip(table["image"], table["image_id"], strict=True)
-    ]
-    paths = finder.find_all(cell for cell in cells if cell)
-    table["image"] = [paths.get(cell) for cell in cells]
 
 
 def labelled(examples: "Dataset") -> "Dataset":

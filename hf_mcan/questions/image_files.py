@@ -1,6 +1,8 @@
 """Finding image files, and the ids that their names stand for."""
 
+import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
@@ -10,6 +12,7 @@ from typing import Any
 from ..support.errors import InputError, listing
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+IMAGE_SUFFIXES |= {".dcm", ".dicom", ".heic", ".heif"}
 _COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_(\d{12})(\..*)?")
 
 
@@ -20,6 +23,15 @@ def coco_id(name: str) -> str:
 
 def file_id(path: str | Path) -> str:
     return coco_id(PureWindowsPath(path).stem)  # a Windows path splits on both kinds of slash
+
+
+def unpadded(name: str) -> str:
+    """000042 is "42", and 0042.jpg is "42.jpg"."""
+    return re.sub(r"^0+(?=\d+(\.\w+)?$)", "", name)
+
+
+def _name_key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS keeps names decomposed
 
 
 def files_in(folder: Path, suffixes: set[str]) -> Iterator[Path]:
@@ -49,14 +61,24 @@ class ImageFinder:
         for folder in self.folders:
             for file in files_in(folder, IMAGE_SUFFIXES):
                 for name in (file.name, file.stem, file_id(file.name)):
-                    index.setdefault(name.casefold(), set()).add(file)
+                    index.setdefault(_name_key(name), set()).add(file)
+        return index
+
+    @cached_property
+    def _by_number(self) -> dict[str, set[Path]]:
+        index: dict[str, set[Path]] = {}
+        for name, files in self._by_name.items():
+            index.setdefault(unpadded(name), set()).update(files)
         return index
 
     def find_all(self, cells: Iterable[str]) -> dict[Any, str]:
         """Each cell's file. Two paths from another machine are two pictures, so they cannot both be one file here."""
         paths = {cell: self._find(cell) for cell in dict.fromkeys(cells)}
         owners: dict[str, PureWindowsPath] = {}
+        spellings: dict[tuple[str, str], str] = {}
         for cell, path in paths.items():
+            if cell.isdecimal() and spellings.setdefault((path, unpadded(cell)), cell) != cell:
+                raise InputError(f"The images {spellings[path, unpadded(cell)]} and {cell} would both be {path}.")
             if (foreign := PureWindowsPath(cell)).drive and owners.setdefault(path, foreign) != foreign:
                 raise InputError(
                     f"The images {owners[path]} and {cell} would both be {path}. Give --images the folder that holds "
@@ -67,12 +89,15 @@ class ImageFinder:
     def _find(self, cell: str) -> str:
         """The file's path. For a missing file, the path where it was expected."""
         relative, windows = cell.replace("\\", "/"), PureWindowsPath(cell)
-        found = {folder / relative for folder in self.folders if (folder / relative).is_file()}
-        if not found and (self.beside / relative).is_file():
-            found = {self.beside / relative}
+        forms = dict.fromkeys(
+            [relative, unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative)]
+        )
+        tried = ([folder / form for folder in folders] for folders in (self.folders, [self.beside]) for form in forms)
+        found = next(filter(None, (set(filter(os.path.isfile, paths)) for paths in tried)), set())
         # A relative path with folders is never matched by name alone: train/1.jpg is not val/1.jpg.
         if not found and (len(windows.parts) == 1 or windows.drive):
-            named = {file: _shared_folders(file, windows) for file in self._by_name.get(windows.name.casefold(), ())}
+            files = self._by_name.get(name := _name_key(windows.name)) or self._by_number.get(unpadded(name))
+            named = {file: _shared_folders(file, windows) for file in files or ()}
             found = {file for file, shared in named.items() if shared == max(named.values())}
         if len(found) > 1 and len({file.resolve() for file in found}) > 1:
             raise InputError(f"The image {cell!r} could be any of {listing(sorted(found))}. Give its path.")

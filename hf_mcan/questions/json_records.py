@@ -9,6 +9,7 @@ from typing import Any
 from ..support.errors import InputError, json_problem, listing, reading
 from ..support.files import read_json
 from .answers import normalize_answer
+from .columns import Columns
 from .tables import Numbered
 
 
@@ -22,7 +23,12 @@ def _slim(record: dict) -> Any:
     return record
 
 
-_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "object_hook": _slim}
+def _number(text: str) -> str:
+    """As it is spelt, except that 2.0 is 2: a column of whole numbers with a gap is written so."""
+    return text.removesuffix(".0")
+
+
+_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": _number, "object_hook": _slim}
 
 
 def read_json_lines(file: Path) -> Iterator[Numbered]:
@@ -56,6 +62,12 @@ def visual_genome(content: list) -> Iterator[dict]:
     return (qa | {"answer": normalize_answer(qa["answer"])} for image in content for qa in image["qas"])
 
 
+def is_vqa(content: dict) -> bool:
+    return isinstance(questions := content.get("questions"), list) and all(
+        isinstance(one, dict) for one in questions[:1]
+    )
+
+
 def vqa(content: dict) -> Iterator[dict]:
     """Also OK-VQA and CLEVR."""
     split = {"split": content["data_subtype"]} if "data_subtype" in content else {}
@@ -63,13 +75,54 @@ def vqa(content: dict) -> Iterator[dict]:
 
 
 def is_gqa(content: dict) -> bool:
-    return bool(content) and all(isinstance(record, dict) and "question" in record for record in content.values())
+    return bool(content) and all(
+        isinstance(record, dict) and record.keys() >= {"question", "imageId"} for record in content.values()
+    )
 
 
 def gqa(content: dict) -> Iterator[dict]:
     for question_id, record in content.items():
         types = {"question_type": record["types"].get("structural")} if "types" in record else {}
         yield {"question_id": question_id} | types | record
+
+
+def is_keyed(content: dict) -> bool:
+    lists = (one if isinstance(one, list) else [one] for one in content.values())
+    return (
+        bool(content)
+        and "annotations" not in content
+        and all(isinstance(one, dict) for group in lists for one in group)
+    )
+
+
+def keyed(content: dict, columns: Columns) -> Iterator[dict]:
+    """The key is the question's id or, where a record names no picture, the picture."""
+    for key, group in content.items():
+        for record in group if isinstance(group, list) else [group]:
+            roles = columns.match(record)
+            if not roles.keys() & {"image", "image_id"}:
+                yield {"image": key} | record
+            else:
+                yield record if "question_id" in roles or isinstance(group, list) else {"question_id": key} | record
+
+
+def is_columns(content: dict, columns: Columns) -> bool:
+    return columns.is_header(content) and {type(one) for one in content.values()} in ({list}, {dict})
+
+
+def by_columns(content: dict) -> Iterator[dict]:
+    """Each column is a list or, as pandas writes it, a dict by the rows' labels."""
+    first = next(iter(content.values()))
+    if len(lengths := {len(cells) for cells in content.values()}) > 1:
+        raise ValueError(f"its columns have different lengths: {listing(sorted(lengths))}.")
+    labels = first if isinstance(first, dict) else range(len(first))
+    return ({name: cells[label] for name, cells in content.items()} for label in labels)
+
+
+def under_data(content: dict) -> Iterator[Any]:
+    """Records, or pandas' rows beside their `columns`."""
+    names = content.get("columns")
+    return (dict(zip(names, row, strict=True)) if names and isinstance(row, list) else row for row in content["data"])
 
 
 def is_one_record(content: dict) -> bool:

@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from ..support.errors import InputError, listing
+from ..support.errors import InputError, check_choice, listing
 from . import json_records
+from .columns import Columns
 from .data_sets import open_from_disk, open_from_hub, open_parquet, read_data_set
+from .image_folders import metadata_files, read_image_folder
+from .nested import is_conversation, turns
 from .source import Records, Source
-from .tables import read_csv, read_workbook
+from .tables import read_csv
+from .workbooks import read_workbook
 
-FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
+JSON_LINES = (".jsonl", ".ndjson")
+FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", *JSON_LINES, ".parquet")
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,21 @@ def _ends_in(*suffixes: str) -> Callable[[Source], bool]:
     return lambda source: source.suffix in suffixes
 
 
-def _json(kind: type, owns: Callable[[Any], bool], records: Callable[[Any], Iterable]) -> Layout:
-    return Layout(
-        lambda source: isinstance(source.json, kind) and owns(source.json),
-        lambda source: enumerate(records(source.json), 1),
-    )
+def _json(kind: type, owns: Callable[[Any, Columns], bool], records: Callable[[Any, Columns], Iterable]) -> Layout:
+    def read(source: Source) -> Records:
+        content = json_records.read_any_json(source.path) if source.json is None else source.json
+        if not isinstance(content, kind):
+            raise InputError(
+                f"{source.name} is not in that layout, which is one JSON {'list' if kind is list else 'object'}."
+            )
+        return enumerate(records(content, source.columns), 1)
+
+    return Layout(lambda source: isinstance(source.json, kind) and owns(source.json, source.columns), read)
+
+
+def _benchmark(kind: type, owns: Callable[[Any], bool], records: Callable[[Any], Iterable]) -> Layout:
+    """One whose names are fixed."""
+    return _json(kind, lambda content, _: owns(content), lambda content, _: records(content))
 
 
 def _data_set(owns: Callable[[Source], bool], open: Callable[[Source], Any]) -> Layout:
@@ -45,23 +62,42 @@ def _is_saved_data_set(source: Source) -> bool:
 
 
 def _may_be_on_the_hub(source: Source) -> bool:
-    is_local = source.path.is_absolute() or source.name.startswith(".") or len(source.path.parts) > 2
-    return source.path.is_dir() or not (is_local or source.path.exists())
+    path = Path(source.repository[0])
+    is_local = path.is_absolute() or source.name.startswith(".") or len(path.parts) > 2
+    return path.is_dir() or not (is_local or path.exists())
+
+
+def _plain_records(source: Source) -> Records:
+    """What a layout that is built on others starts from."""
+    owners = (one for name, one in LAYOUTS.items() if name != "conversations" and one.owns(source))
+    return next(owners, LAYOUTS["records"]).read(source)
+
+
+def _holds_conversations(source: Source) -> bool:
+    if source.suffix in JSON_LINES:
+        return any(is_conversation(record) for _, record in islice(json_records.read_json_lines(source.path), 1))
+    return any(map(is_conversation, source.json[:1] if isinstance(source.json, list) else [source.json]))
 
 
 LAYOUTS: dict[str, Layout] = {
     "in-memory": _data_set(lambda source: not source.is_path, lambda source: source.given),
-    "csv": Layout(_ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns.is_header)),
-    "excel": Layout(_ends_in(".xlsx"), lambda source: read_workbook(source.path, source.columns.is_header)),
-    "json-lines": Layout(_ends_in(".jsonl", ".ndjson"), lambda source: json_records.read_json_lines(source.path)),
-    "visual-genome": _json(list, json_records.is_visual_genome, json_records.visual_genome),
-    "records": _json(list, lambda content: True, lambda content: content),
-    "vqa": _json(dict, lambda content: isinstance(content.get("questions"), list), json_records.vqa),
-    "gqa": _json(dict, json_records.is_gqa, json_records.gqa),
-    "data": _json(dict, lambda content: isinstance(content.get("data"), list), lambda content: content["data"]),
-    "one-record": _json(dict, json_records.is_one_record, lambda content: [content]),
+    "csv": Layout(_ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns)),
+    "excel": Layout(_ends_in(".xlsx"), lambda source: read_workbook(source.path, source.columns)),
+    "conversations": Layout(_holds_conversations, lambda source: turns(_plain_records(source), source.columns)),
+    "json-lines": Layout(_ends_in(*JSON_LINES), lambda source: json_records.read_json_lines(source.path)),
+    "visual-genome": _benchmark(list, json_records.is_visual_genome, json_records.visual_genome),
+    "records": _benchmark(list, lambda content: True, lambda content: content),
+    "columns": _json(dict, json_records.is_columns, lambda content, _: json_records.by_columns(content)),
+    "vqa": _benchmark(dict, json_records.is_vqa, json_records.vqa),
+    "gqa": _benchmark(dict, json_records.is_gqa, json_records.gqa),
+    "data": _benchmark(dict, lambda content: isinstance(content.get("data"), list), json_records.under_data),
+    "keyed": _json(dict, lambda content, _: json_records.is_keyed(content), json_records.keyed),
+    "one-record": _benchmark(dict, json_records.is_one_record, lambda content: [content]),
     "parquet": _data_set(_ends_in(".parquet"), open_parquet),
     "saved-data-set": _data_set(_is_saved_data_set, open_from_disk),
+    "imagefolder": Layout(
+        lambda source: bool(metadata_files(source)), lambda source: read_image_folder(source, _plain_records)
+    ),
     "hub": _data_set(_may_be_on_the_hub, open_from_hub),
 }
 
@@ -73,9 +109,12 @@ def register_layout(name: str, layout: Layout) -> None:
     LAYOUTS.update(rows)
 
 
-def layout_of(source: Source) -> str:
+def layout_of(source: Source, named: str | None = None) -> str:
     if source.suffix in FILE_SUFFIXES and not source.path.exists():
         raise InputError(f"{source.name} does not exist.")
+    if named is not None:
+        check_choice(named, LAYOUTS, "layout")
+        return named
     for name, layout in LAYOUTS.items():
         if layout.owns(source):
             return name
@@ -86,7 +125,7 @@ def _why_unread(source: Source) -> str:
     if not source.path.exists():
         return f"{source.name} does not exist."
     if source.suffix != ".json":
-        return f"Cannot tell what {source.name} is. A table's name ends in one of {', '.join(FILE_SUFFIXES)}."
+        return f"Cannot tell what {source.name} is. Pass --layout, or end its name in {', '.join(FILE_SUFFIXES)}."
     if not isinstance(source.json, dict) or not source.json:
         return f"{source.name} holds no records."
     if "annotations" in source.json:

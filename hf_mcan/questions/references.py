@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from .answers import ANNOTATORS, agreement_score, label_key, normalize_answer
+from ..models.labels import label_key
+from .answers import ANNOTATORS, agreement_score, normalize_answer
 
 
 class References(tuple[str, ...]):

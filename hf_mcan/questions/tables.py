@@ -1,85 +1,96 @@
-"""Tables as people save them: CSV with any usual separator, and Excel workbooks. Every cell stays text."""
+"""Tables as people save them, with any usual separator and with or without a header. Every cell stays text."""
 
 import csv
-import io
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
-from ..support.errors import InputError, listing, need
+from ..support.errors import InputError, listing
+from ..support.escaping import without_guard
+from .columns import Columns, name_key
 
-SEPARATORS = ",;\t|"
+SEPARATORS = "\t|;,"  # the less likely one is inside a text, the earlier it comes
+UNQUOTED = "\t|"  # many programs write these tables with no quoting at all
 HEADER_SEARCH_ROWS = 50
+LONGEST_CELL = 2**31 - 1
 
-# A record, with the number of its line or row for messages.
+# A record, or a row's cells, with the number of its line or row for messages.
 Numbered = tuple[int, dict]
-HeaderTest = Callable[[Sequence[str]], bool]
+Row = tuple[int, list[str]]
 
 
-def read_csv(file: Path, is_header: HeaderTest) -> Iterator[Numbered]:
-    text = file.read_text(encoding="utf-8-sig")
+def read_csv(file: Path, columns: Columns) -> Iterator[Numbered]:
+    csv.field_size_limit(LONGEST_CELL)  # a cell may hold a picture
+    with file.open(encoding="utf-8-sig") as stream:
+        lines = list(stream)
     for separator in SEPARATORS:
-        start = islice(io.StringIO(text), HEADER_SEARCH_ROWS)
-        if any(is_header(cells) for cells in csv.reader(start, delimiter=separator, skipinitialspace=True)):
-            return _records(file, _csv_rows(file, text, separator), is_header, every_cell=True)
-    raise _no_header(file, text.strip().partition("\n")[0])
+        start = [
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            for line in lines[:HEADER_SEARCH_ROWS]
+        ]
+        if header := find_header(start, columns):
+            return records(file, _csv_rows(file, lines, separator, len(header)), header, columns, every_cell=True)
+    raise no_header(file, next((line.strip() for line in lines if line.strip()), ""))
 
 
-def _csv_rows(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    # Strict, because a quote that is never closed would otherwise swallow the rows after it.
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in rows:
-            yield line, cells
-            line = rows.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{file}, row {line}: {error}. A cell that starts with a quote must end with one and double any inside."
-        ) from error
+def find_header(start: Sequence[list[str]], columns: Columns) -> list[str] | None:
+    """The header among a table's first rows or, where the columns were given by place, their numbers."""
+    if not columns.positions:
+        return next((_names(cells) for cells in start if columns.is_header(cells)), None)
+    filled = [cells for cells in start if "".join(cells).strip()]
+    wide = [cells for cells in filled if len(cells) >= max(columns.positions)]
+    if 2 * len(wide) < len(filled) or not wide:
+        return None
+    if (first := _names(wide[0])) and [one for one in first if one] == list(
+        map(str, range(len(first) - (not first[0])))
+    ):
+        return first  # pandas numbers its unnamed columns from 0, and those are their names
+    [(width, _)] = Counter(map(len, wide)).most_common(1)
+    return [str(place) for place in range(1, width + 1)]
 
 
-def read_workbook(file: Path, is_header: HeaderTest) -> Iterator[Numbered]:
-    with file.open("rb") as stream:
-        workbook = need("openpyxl", "excel").load_workbook(stream, read_only=True, data_only=True)
-        sheets = {}
-        for sheet in workbook.worksheets:
-            sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
-            sheets[sheet.title] = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
-    tables = {name: rows for name, rows in sheets.items() if any(map(is_header, rows[:HEADER_SEARCH_ROWS]))}
-    if not tables:
-        raise _no_header(file, ", ".join(next((row for rows in sheets.values() for row in rows if any(row)), [])))
-    if len(tables) > 1:
-        raise InputError(f"{file} has questions on several sheets ({listing(tables)}). Save each as its own file.")
-    return _records(file, enumerate(tables.popitem()[1], 1), is_header, every_cell=False)
+def _names(cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    return names
 
 
-def _shown(cell: object) -> str:
-    """A cell's text. Excel keeps 007 as 7 and 50% as 0.5, with a format that restores them."""
-    value, style = getattr(cell, "value", None), getattr(cell, "number_format", None) or ""
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float):
-        if style.endswith("%"):
-            return f"{value * 100:.{style.partition('.')[2].count('0')}f}%"
-        if style and not style.strip("0."):
-            return f"{value:0{len(style)}.{len(style.partition('.')[2])}f}"
-        return f"{value:.15g}"
-    return str(value).removesuffix(" 00:00:00")
+def _csv_rows(file: Path, lines: list[str], separator: str, width: int) -> Iterator[Row]:
+    def is_whole(line: str) -> bool:
+        return width - 1 in (line.count(separator), line.rstrip(f"{separator}\n").count(separator))
+
+    place = 0
+    while place < len(lines):
+        line, taken = lines[place], 1
+        cells = line.removesuffix("\n").split(separator)
+        if '"' in line:
+            # Strict, because a quote that is never closed would otherwise swallow the rows after it.
+            rest = (lines[later] for later in range(place, len(lines)))
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+            try:
+                quoted, spanned = next(reader), lines[place : place + reader.line_num]
+                if len(spanned) > 1 and all(is_whole(one) for one in spanned if one.strip()):
+                    raise csv.Error("a quote runs on over whole rows")
+                cells, taken = quoted, len(spanned)
+            except csv.Error as error:
+                if not (separator in UNQUOTED and is_whole(line)):
+                    raise InputError(
+                        f"{file}, row {place + 1}: {error}. A cell that starts with a quote must end with one and "
+                        "double any inside."
+                    ) from error
+        yield place + 1, list(map(without_guard, cells)) if "'" in line or taken > 1 else cells
+        place += taken
 
 
-def _records(
-    file: Path, rows: Iterator[tuple[int, list[str]]], is_header: HeaderTest, every_cell: bool
+def records(
+    file: Path, rows: Iterable[Row], header: list[str], columns: Columns, every_cell: bool
 ) -> Iterator[Numbered]:
-    header = [name.strip() for name in next(cells for _, cells in rows if is_header(cells))]
-    while not header[-1]:
-        header.pop()
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise InputError(f"{file} has several columns named {listing(repeated)}.")
-    for line, cells in rows:
-        if not "".join(cells).strip() or [cell.strip() for cell in cells[: len(header)]] == header:
+    for line, cells in _below_header(iter(rows), columns):
+        if not "".join(cells).strip() or (cells[0].strip() == header[0] and _names(cells) == header):
             continue  # an empty row, or the header again where files were joined
         if "".join(cells[len(header) :]).strip() or (every_cell and len(cells) < len(header)):
             raise InputError(
@@ -89,8 +100,20 @@ def _records(
         yield line, dict(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _no_header(file: Path, first_row: str) -> InputError:
+def _below_header(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+    """Where columns are given by place, a title is still left out, and so is a header with a usual name."""
+    for row in islice(rows, HEADER_SEARCH_ROWS):
+        if not columns.positions:
+            if columns.is_header(row[1]):
+                break
+        elif sum(bool(cell.strip()) for cell in row[1]) > 1:
+            return rows if "question" in map(name_key, row[1]) else chain([row], rows)
+    return rows
+
+
+def no_header(file: Path, first_row: str) -> InputError:
     return InputError(
         f"{file} has no header with a question column and an image column; it starts with {first_row[:200]!r}. "
-        "Name them with --column question=NAME and --column image=NAME."
+        "Name them with --column question=NAME and --column image=NAME. With no header, give their positions from 1: "
+        "--column image=1 --column question=2 --column answer=3."
     )

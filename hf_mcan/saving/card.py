@@ -92,23 +92,28 @@ def _training_facts(history: History) -> list[tuple[str, str]]:
     return [
         *starts,
         ("Training data", data_of(vars(history))),
-        ("Recipe", f"{plan['name']}, {plan['epochs']} epochs, seed {plan['seed']}"),
+        *(("Model-labelled", f"{count:,} answers, by the teacher {name}") for name, count in history.teachers.items()),
+        ("Recipe", f"{plan['name']}, {history.stopped_after or plan['epochs']} epochs, seed {plan['seed']}"),
     ]
 
 
 def _scores(history: History | None) -> str:
     if not history or not (scores := history.scores):
         return "None has been measured for this model. `hf-mcan evaluate` scores it on your data."
-    rows = [("All", scores["questions"], scores["accuracy"])]
+    is_agreement = scores["accuracy"] is None
+    rows = [("All", scores["questions"], scores["agreement" if is_agreement else "accuracy"])]
     rows += [(kind, one["questions"], one["accuracy"]) for kind, one in scores["by_answer_type"].items()]
     notes = [f"Scored by {scores['metric']}.", *_standing(history, scores)]
     notes.append("The 95% interval is {} to {}.".format(*scores["interval_95"]))
     if scores["shuffled_accuracy"] is not None:
-        notes.append(f"With the pictures shuffled, the accuracy is {scores['shuffled_accuracy']}.")
+        notes.append(f"With the pictures shuffled, the score is {scores['shuffled_accuracy']}.")
     if "question_only_accuracy" in scores:
         notes.append(f"From the questions alone, it is {scores['question_only_accuracy']}.")
+    if "agreement" in scores and not is_agreement:
+        notes.append(f"Only people's answers count. On the teacher's, the agreement is {scores['agreement']}.")
     notes += scores.get("cautions", [])
-    return markdown_table(("Answer type", "Questions", "Accuracy (%)"), rows) + "\n\n" + markdown(" ".join(notes))
+    measure = "Agreement with the teacher (%)" if is_agreement else "Accuracy (%)"
+    return markdown_table(("Answer type", "Questions", measure), rows) + "\n\n" + markdown(" ".join(notes))
 
 
 def _standing(history: History, scores: dict[str, Any]) -> list[str]:

@@ -47,6 +47,9 @@ class History:
             they are known, its `data` and `questions`.
         question_encoder: The name of the pretrained text encoder, if it is known.
         history: `Trainer`'s log.
+        teachers: How many answers each model labelled, for this run and its ancestors.
+        stopped_after: The epochs that the fits were shortened to, if they were.
+        rehearsal: The accuracy on the `old` questions that were rehearsed and on the `new` ones, `before` and `after`.
     """
 
     plan: dict[str, Any]
@@ -66,6 +69,10 @@ class History:
     device: str | None = None
     precision: str | None = None
     history: list[dict[str, float]] = field(default_factory=list)
+    teachers: dict[str, int] = field(default_factory=dict)
+    common_questions: list[str] = field(default_factory=list)
+    stopped_after: int | None = None
+    rehearsal: dict[str, dict[str, float]] | None = None
 
     @classmethod
     def of(cls, model: Any, folder: StrPath | None) -> Self | None:
@@ -86,6 +93,6 @@ class History:
     @property
     def has_headline(self) -> bool:
         """Whether the accuracy may stand alone, as it does in the Hub's metadata."""
-        if not (self.scores and self.scores_own_weights):
+        if not (self.scores and self.scores_own_weights) or self.scores["accuracy"] is None:
             return False
         return self.scores["questions"] >= FEWEST_FOR_A_HEADLINE and self.scores["on_known_pictures"] == 0

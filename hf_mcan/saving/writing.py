@@ -12,6 +12,7 @@ from .card import model_card
 from .history import RECORD, History
 from .seen import SEEN_FILE
 
+REHEARSAL_FOLDER = "rehearsal"
 # What loading or publishing would read if an earlier model left it. Any other file in the folder is the user's.
 MODEL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.*"),
@@ -19,7 +20,7 @@ MODEL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
     *("processor_config.json", "preprocessor_config.json", f"{ENCODER_FOLDER}/*", f"{GROUNDER_FOLDER}/*"),
-    *("README.md", "curves.png", RECORD, SEEN_FILE),
+    *("README.md", "curves.png", RECORD, SEEN_FILE, f"{REHEARSAL_FOLDER}/questions.json", f"{REHEARSAL_FOLDER}/re*/*"),
 )
 
 

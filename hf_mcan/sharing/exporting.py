@@ -1,40 +1,47 @@
 """`export`: a saved model as ONNX files that need no torch."""
 
 import math
-import warnings
+import shutil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
+from ..processing.blip import MOST_TOKENS
 from ..processing.encoder import ImageEncoder
+from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..saving.loading import load_model
 from ..saving.writing import model_files
-from ..support.errors import InputError, need
+from ..support.errors import InputError
 from ..support.files import StrPath, matching, whole_folder, write_json
 from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
+from .graphs import Sample, difference, give_default, quantize, write_graph
 
 FORMAT_VERSION = 1
-OPSET = 17
-TOLERANCE = 1e-4
-MANIFEST = "export.json"
-EXPORTED_FILES = (MANIFEST, "model.onnx", "image_encoder.onnx", "tokenizer.json")
+MANIFEST, RUNNER = "export.json", "runner.py"
+EXPORTED_FILES = (
+    MANIFEST,
+    RUNNER,
+    "model.onnx*",
+    "image_encoder.onnx*",
+    "tokenizer.json",
+    "grounder.onnx*",
+    "grounder_tokenizer.json",
+)
 AXES = {
     "input_ids": ("batch", "words"),
     "attention_mask": ("batch", "words"),
     "visual_feats": ("batch", "regions"),
     "visual_attention_mask": ("batch", "regions"),
     "visual_pos": ("batch", "regions"),
-    "boxes": ("batch",),
-    "features": ("batch",),
+    "grounded_feats": ("batch",),
     "pixels": ("batch",),
-    "logits": ("batch",),
 }
 
 
@@ -47,7 +54,7 @@ class _Logits(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
-        return self.model(*inputs, whole_region=whole, return_dict=True).logits
+        return self.model(**dict(zip(AXES, inputs, strict=False)), whole_region=whole, return_dict=True).logits
 
 
 class _WholeEncoder(nn.Module):
@@ -62,11 +69,22 @@ class _WholeEncoder(nn.Module):
         return self.blocks(self.frozen(pixels) if self.gives_pixels else self.frozen(pixels)[0])
 
 
+class _Readings(nn.Module):
+    """Of any number of questions about one picture."""
+
+    def __init__(self, grounder: Grounder) -> None:
+        super().__init__()
+        self.normalizer, self.network = grounder.normalizer, grounder.network
+
+    def forward(self, pixels: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.network(self.normalizer(pixels), input_ids, attention_mask)
+
+
 def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bool = False) -> dict[str, float]:
-    """Write `model.onnx`, `image_encoder.onnx`, `tokenizer.json` and `export.json`.
+    """Write the graphs, the tokenizers, `export.json`, and `runner.py`, which answers with them.
 
     Each graph is run at other shapes than it was traced at, and refused if it differs from PyTorch. Returns those
-    differences. `int8` then quantises the VQA model's weights; the image and text encoders stay in fp32.
+    differences. `int8` then quantises the model and its image encoder, except for layers that get outliers.
     """
     with claimed(output):
         check_unused(output, overwrite)
@@ -75,27 +93,28 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
 
 
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
-    if processor.grounder is not None:
-        raise InputError("A model with a grounder cannot be exported. Train one with --preset fast.")
-    encoder, blocks = processor.encoder, network.model.image_blocks
+    encoder, grounder, blocks = processor.encoder, processor.grounder, network.model.image_blocks
     network.model.image_blocks = None  # they go into the image encoder's graph
     ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)
+    if int8:
+        logger.info("Check the accuracy of the int8 export on your data before you rely on it.")
     with whole_folder(output, last=MANIFEST, replaces=EXPORTED_FILES) as draft:
+        _save_tokenizer(processor.tokenizer, processor.max_question_length, draft / "tokenizer.json")
         differences = export_network(network, draft / "model.onnx", int8, ends_with_whole)
         if encoder:
-            side = encoder.image_size
-            pixels = [
-                {"pixels": torch.randint(256, (n, side, side, 3), dtype=torch.uint8, generator=_seeded())}
-                for n in (2, 1)
-            ]
-            module = encoder.network if blocks is None else _WholeEncoder(encoder, blocks).eval()
-            differences["image_encoder"] = _trace(module, pixels, ["features", "boxes"], draft / "image_encoder.onnx")
-        _save_tokenizer(processor, draft / "tokenizer.json")
+            exact, samples = encoder.in_half(False), [{"pixels": _pictures(encoder.image_size, n)} for n in (2, 1)]
+            module = exact.network if blocks is None else _WholeEncoder(exact, blocks).eval()
+            differences |= _graph(module, samples, AXES, ["features", "boxes"], draft / "image_encoder.onnx", int8)
+        if grounder:
+            differences |= _export_grounder(grounder.in_half(False), draft)
+        shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
         manifest = {
             "format_version": FORMAT_VERSION,
             "answers": [network.config.id2label[index] for index in range(network.config.num_labels)],
             "scores": "sigmoid" if network.config.loss == "bce" else "softmax",
-            "image_size": encoder.image_size if encoder else None,
+            "image_size": encoder and encoder.image_size,
+            "least_side": encoder and encoder.least_side,
+            "grounder_size": grounder and grounder.image_size,
             "max_regions": processor.max_regions,
             "int8": int8,
         }
@@ -103,16 +122,40 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
     return differences
 
 
+def _graph(
+    module: nn.Module, samples: list[Sample], axes: dict, outputs: list[str], file: Path, int8: bool
+) -> dict[str, float]:
+    logger.info(f"Exporting {file.name}.")
+    differences = {file.stem: write_graph(module, samples, axes, outputs, file)}
+    if int8:
+        quantize(file, samples[0])
+        differences[f"{file.stem}_int8"] = difference(module, samples[1], file)
+    return differences
+
+
 def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_whole: bool = False) -> dict[str, float]:
     _fold_weight_norms(network)
-    samples = [_sample(network.config, *shape) for shape in ((2, 5, 7), (3, 9, 12), (1, 2, 3))]
-    logits = _Logits(network.float(), ends_with_whole).eval()
-    differences = {"model": _trace(logits, samples, ["logits"], file)}
-    if int8:
-        logger.info("Quantising. Check the accuracy on your data before you rely on it.")
-        _quantize(file)
-        differences["model_int8"] = _difference(logits, samples[1], file)
+    samples, prior = (
+        [_sample(network.config, *shape) for shape in ((4, 5, 7), (3, 9, 12), (1, 2, 3))],
+        network.grounded_prior,
+    )
+    if prior:
+        samples = [one | {"grounded_feats": prior.sample[: len(one["input_ids"])].float().clone()} for one in samples]
+    differences = _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
+    if prior:
+        give_default(file, "grounded_feats", torch.zeros_like(prior.sample[:1]))
     return differences
+
+
+def _export_grounder(grounder: Grounder, folder: Path) -> dict[str, float]:
+    tokenizer = grounder.network.tokenizer
+    _save_tokenizer(tokenizer, MOST_TOKENS, folder / "grounder_tokenizer.json")
+    asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
+    tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
+    samples = [{"pixels": _pictures(grounder.image_size, 1), **one} for one in tokens]
+    return _graph(
+        _Readings(grounder).eval(), samples, AXES | {"pixels": ()}, ["grounded_feats"], folder / "grounder.onnx", False
+    )
 
 
 def _fold_weight_norms(network: nn.Module) -> None:
@@ -141,57 +184,15 @@ def _sample(config: Any, batch: int, words: int, regions: int) -> dict[str, Tens
     }
 
 
-def _trace(module: nn.Module, samples: list[dict[str, Tensor]], outputs: list[str], file: Path) -> float:
-    """Export at the first sample's shape, and check at the others'."""
-    need("onnx", "onnx")
-    names = list(samples[0])
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the tracer's cautions are about what the check below tests
-        # The newer exporter fixes an LSTM's length at the example's.
-        torch.onnx.export(
-            module,
-            tuple(samples[0].values()),
-            file,
-            input_names=names,
-            output_names=outputs,
-            dynamic_axes={name: dict(enumerate(AXES[name])) for name in names + outputs},
-            opset_version=OPSET,
-            dynamo=False,
-        )
-    difference = max(_difference(module, sample, file) for sample in samples[1:])
-    if not difference <= TOLERANCE:
-        raise InputError(f"{file.name} differs from PyTorch by {difference:.2g}, and the limit is {TOLERANCE}.")
-    return difference
+def _pictures(side: int, count: int) -> Tensor:
+    """Smooth, as photographs are."""
+    coarse = torch.rand(count, 3, 6, 6, generator=_seeded()) * 255
+    return F.interpolate(coarse, side, mode="bilinear").permute(0, 2, 3, 1).to(torch.uint8).contiguous()
 
 
-def _difference(module: nn.Module, sample: dict[str, Tensor], file: Path) -> float:
-    """The largest difference in the first output, relative to its largest value where that is above 1."""
-    session = need("onnxruntime", "onnx").InferenceSession(file, providers=["CPUExecutionProvider"])
-    exported = session.run(None, {one.name: sample[one.name].numpy() for one in session.get_inputs()})[0]
-    with torch.no_grad():
-        outputs = module(*sample.values())
-    expected = (outputs[0] if isinstance(outputs, tuple) else outputs).numpy()
-    return float(np.abs(exported - expected).max() / max(np.abs(expected).max(), 1))
-
-
-def _quantize(file: Path) -> None:
-    quantization = need("onnxruntime.quantization", "onnx")
-    graph = need("onnx", "onnx").load(file).graph
-    # Text encoders have outlying activations, and lose accuracy in int8.
-    spared = [node.name for node in graph.node if "/words/" in node.name or "/answer_text/" in node.name]
-    quantization.quantize_dynamic(
-        file,
-        file,
-        op_types_to_quantize=["MatMul", "LSTM"],
-        nodes_to_exclude=spared,
-        per_channel=True,
-        reduce_range=True,  # 8-bit weights overflow on processors without VNNI
-    )
-
-
-def _save_tokenizer(processor: MCANProcessor, file: Path) -> None:
-    if (backend := getattr(processor.tokenizer, "backend_tokenizer", None)) is None:
-        raise InputError(f"{type(processor.tokenizer).__name__} has no tokenizer.json form, so it cannot be exported.")
-    backend.enable_truncation(processor.max_question_length)
-    backend.enable_padding(pad_id=processor.tokenizer.pad_token_id, pad_token=processor.tokenizer.pad_token)
+def _save_tokenizer(tokenizer: Any, most_tokens: int, file: Path) -> None:
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        raise InputError(f"{type(tokenizer).__name__} has no tokenizer.json form, so it cannot be exported.")
+    backend.enable_truncation(most_tokens)
+    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     backend.save(str(file))

@@ -1,22 +1,22 @@
 """`serve`: a web page and an HTTP API for one model."""
 
 import io
-from functools import lru_cache
 from typing import Any
 
 from PIL import Image
 
 from ..answering.answerer import Answerer
-from ..answering.explanation import Explanation
 from ..processing.pictures import read_picture
-from ..processing.regions import Regions
+from ..questions.image_files import IMAGE_SUFFIXES, files_in
+from ..saving.history import History, public_names
 from ..support.devices import AUTO, Device
-from ..support.errors import USER_ERRORS, InputError, need
-from ..support.files import StrPath
+from ..support.errors import USER_ERRORS, need
+from ..support.files import Paths, StrPath, as_paths
+from .routes import build_routes, data_url
+from .service import PREVIEW_SIZE, Job, Service
 
 MAX_UPLOAD_MB = 20
-REMEMBERED_PICTURES = 16
-PREVIEW_SIZE = (1000, 1000)
+MOST_EXAMPLES = 8
 
 
 def serve(
@@ -27,59 +27,60 @@ def serve(
     max_upload_mb: int = MAX_UPLOAD_MB,
     block: bool = True,
     device: Device = AUTO,
+    examples: Paths = None,
 ) -> Any:
-    """Serve the page, and its API at `/ask`. With `block=False`, return the running `gradio.Blocks`."""
-    page = build_page(Answerer.load(model, device))
-    page.launch(
+    """Serve the page, the JSON routes and Gradio's `/ask`. With `block=False`, return the running `gradio.Blocks`.
+
+    `examples` are pictures, or folders of them, that the page offers to its visitors.
+    """
+    service = Service(Answerer.load(model, device))
+    routes, api = build_routes(service, max_upload_mb, _about(service.answerer, examples)), _gradio_api(service)
+    api.launch(
         server_name=host,
         server_port=port,
         max_file_size=f"{max_upload_mb}mb",
         share=False,
         ssr_mode=False,
-        app_kwargs={"middleware": [need("starlette.middleware", "serve").Middleware(_without_url_routes)]},
+        app_kwargs={"middleware": [need("starlette.middleware", "serve").Middleware(_in_front, routes)]},
         prevent_thread_lock=not block,
     )
-    return page
+    return api
 
 
-def build_page(answerer: Answerer) -> Any:
-    gradio = need("gradio", "serve")
-    if answerer.processor.encoder is None:
-        raise InputError(
-            "This model was trained on ready-made regions and has no image encoder, so it cannot take pictures."
-        )
-
-    @lru_cache(REMEMBERED_PICTURES)
-    def look(content: bytes) -> tuple[Image.Image, Regions]:
-        picture = read_picture(content)
-        [regions] = answerer.processor.to_regions([picture])
+def _about(answerer: Answerer, examples: Paths) -> dict[str, Any]:
+    history = History.of(answerer.model, answerer.folder)
+    files = [
+        file for path in as_paths(examples) for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])
+    ]
+    pictures = [read_picture(file) for file in files[:: len(files) // MOST_EXAMPLES or 1][:MOST_EXAMPLES]]
+    for picture in pictures:
         picture.thumbnail(PREVIEW_SIZE)
-        return picture, regions
+    return {
+        "model": public_names(answerer.folder or "")[0],
+        "questions": history.common_questions or [history.example_question] if history else [],
+        "examples": list(map(data_url, pictures)),
+    }
+
+
+def _gradio_api(service: Service) -> Any:
+    """It gives the drawn figure too, and so is far slower than the JSON route."""
+    gradio = need("gradio", "serve")
 
     def ask(content: bytes | None, question: str) -> tuple[dict[str, float], Image.Image]:
-        if content is None or not (question or "").strip():
-            raise gradio.Error("Give a picture and a question.", print_exception=False)
         try:
-            picture, regions = look(content)
-            explanation = Explanation.of(answerer, picture, question, regions)
+            explanation = service.submit(Job(content or b"", question if content else "", explains=True)).result()
         except USER_ERRORS as error:
             raise gradio.Error(str(error).replace(" in memory", ""), print_exception=False) from error
         explanation.plot().savefig(drawing := io.BytesIO(), format="png")
         return {one["answer"]: one["score"] for one in explanation.answers}, Image.open(drawing)
 
-    with gradio.Blocks(title="Ask about a picture", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
-        gradio.Markdown("# Ask about a picture")
-        with gradio.Row():
-            with gradio.Column(scale=1):
-                picture = gradio.File(label="Picture", type="binary")
-                question = gradio.Textbox(label="Question")
-                button = gradio.Button("Ask", variant="primary")
-                answers = gradio.Label(label="Answers", elem_id="answers")
-            attention = gradio.Image(label="Attention", format="png", interactive=False, scale=2, elem_id="attention")
-        gradio.on([button.click, question.submit], ask, [picture, question], [answers, attention], api_name="ask")
-    for component in (picture, question):
+    with gradio.Blocks(analytics_enabled=False, delete_cache=(3600, 3600)) as api:
+        inputs = [gradio.File(label="Picture", type="binary"), gradio.Textbox(label="Question")]
+        outputs = [gradio.Label(label="Answers"), gradio.Image(label="Attention", format="png")]
+        gradio.Button().click(ask, inputs, outputs, api_name="ask")
+    for component in inputs:
         _refuse_urls(component, gradio.Error("Upload the picture itself. URLs are not fetched.", print_exception=False))
-    return page
+    return api
 
 
 def _refuse_urls(component: Any, refusal: Exception) -> None:
@@ -94,11 +95,14 @@ def _refuse_urls(component: Any, refusal: Exception) -> None:
     component.async_move_resource_to_block_cache = uploads_only
 
 
-def _without_url_routes(app: Any) -> Any:
-    """Gradio's `/file=` route also downloads a URL that follows it."""
+def _in_front(app: Any, routes: Any) -> Any:
+    """Our routes come before Gradio's, whose `/file=` would also download a URL that follows it."""
     refusal = need("starlette.responses", "serve").PlainTextResponse("URLs are not fetched.", 403)
+    ours = {route.path for route in routes.routes}
 
-    async def guarded(scope: dict, receive: Any, send: Any) -> None:
-        await (refusal if "://" in scope.get("path", "") else app)(scope, receive, send)
+    async def routed(scope: dict, receive: Any, send: Any) -> None:
+        path = scope.get("path", "")
+        is_ours = path in ours and scope.get("method") != "HEAD"  # with which Gradio checks that it has started
+        await (refusal if "://" in path else routes if is_ours else app)(scope, receive, send)
 
-    return guarded
+    return routed

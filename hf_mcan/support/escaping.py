@@ -1,27 +1,21 @@
 """Keeps users' text as text in spreadsheets and Markdown."""
 
-import csv
 import html
-import io
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .files import StrPath, write_text
+FORMULA = re.compile(r"'*(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")  # a plain signed number is none
 
 
-def write_csv(file: StrPath, records: Sequence[dict[str, Any]]) -> None:
-    table = csv.writer(text := io.StringIO())
-    table.writerows(map(_spreadsheet_cell, row) for row in (records[0], *(record.values() for record in records)))
-    write_text(file, text.getvalue())
+def spreadsheet_cell(value: Any) -> Any:
+    """An apostrophe stops a spreadsheet from running a formula."""
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
 
-def _spreadsheet_cell(value: Any) -> Any:
-    """An apostrophe stops a spreadsheet from running a formula. A plain signed number needs none."""
-    is_formula = (
-        isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
-    )
-    return f"'{value}" if is_formula else value
+def without_guard(cell: str) -> str:
+    """What `spreadsheet_cell` was given."""
+    return cell[1:] if cell[:1] == "'" and FORMULA.match(cell) else cell
 
 
 def markdown(text: object) -> str:

@@ -79,7 +79,7 @@ def whole_folder(target: StrPath, last: str, replaces: Iterable[str] = ()) -> It
                 old.unlink(missing_ok=True)
             for file in files:
                 destination = target / file.relative_to(draft)
-                destination.parent.mkdir(exist_ok=True)
+                destination.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(destination)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

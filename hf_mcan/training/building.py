@@ -1,6 +1,7 @@
 """The model that a run starts from."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,27 +10,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..features.answer_vectors import answer_vectors, cached_vectors
 from ..features.grounding import reading_key
 from ..features.joining import Questions
+from ..models.answer_text import NEED_TEXT_TOWER
+from ..models.choices import add_answers
+from ..models.labels import label_key
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
+from ..processing.text_models import load_text_model
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
 from ..questions.answer_list import AnswerList
+from ..questions.references import References
 from ..support.errors import InputError, listing
 from ..support.files import StrPath
 from ..support.runtime import logger
-from .answer_vectors import NEED_TEXT_TOWER, answer_vectors, has_text_tower
 from .families import FAMILIES
 from .glove import read_glove
 from .recipe import NO_ENCODER, Recipe
-from .text_models import load_text_model
 from .tuned_blocks import TunedBlocks
 
 FEATURE_FILES = "ready-made feature files"
 SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
+# Where the labels will miss over this share of the answers, the grounder's likeliest ones join the list.
+OPEN_ENDED, PROPOSED_ANSWERS = 0.15, 400
 
 
 @dataclass
@@ -38,7 +45,7 @@ class Blueprint:
 
     build: Callable[[Questions, bool], VQAForAnswering]
     processor: MCANProcessor
-    known_answers: int = 0  # the first so many were learnt before this run
+    known_answers: set[int]  # those that do not come from this run's labels
 
 
 def new_model(
@@ -46,9 +53,13 @@ def new_model(
 ) -> Blueprint:
     """Words and answers come from all of `questions`."""
     answers = AnswerList([])
-    answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
+    _add_answers(answers, questions, recipe)
     if not answers.names:
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
+    proposed = []
+    if grounder is not None and _unseen_share(questions) > OPEN_ENDED:
+        proposed = grounder.likely_answers(_sample_readings(questions), PROPOSED_ANSWERS)
+        answers.extend([References(proposed)])
     tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
     first, tuned = questions.first_regions(), TunedBlocks(encoder) if encoder and encoder.tuned_blocks else None
     settings |= tuned.config_fields if tuned else {"visual_feat_dim": first.features.shape[1]}
@@ -63,7 +74,7 @@ def new_model(
     config = model_class.config_class(**recipe.config | settings)
     vectors = None
     if asked := [name for name in NEED_TEXT_TOWER if getattr(config, name)]:
-        if encoder is None or not has_text_tower(encoder):
+        if encoder is None or not encoder.has_text_tower:
             raise InputError(f"An encoder with a text tower, such as SigLIP, is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
 
@@ -73,8 +84,6 @@ def new_model(
             model.model.words.load_state_dict({name: word_weights[name] for name in model.model.words.state_dict()})
         if tuned:
             tuned.load_into(model)
-        if recipe.start_from_frequencies:
-            _start_from_frequencies(model, answers, training)
         if config.standardize_features or vectors is not None:
             sample = tuned.regions(model, processor, _sample(training)) if tuned else _sample(training)
         if config.standardize_features:
@@ -85,12 +94,26 @@ def new_model(
             if mentions := model.answer_text.mentions:
                 texts = training.columns["question"][:: -(-len(training) // SAMPLED_QUESTIONS)]
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
-                mentions.set_answers(_answer_tokens(tokenizer, answers.names), **inputs)
+                mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
         if model.grounded_prior is not None:
             model.grounded_prior.set_answers(table, _sample_readings(training))
+        if recipe.start_from_frequencies:
+            _start_from_frequencies(model, answers, training, _unseen_share(training) * bool(proposed))
         return model
 
-    return Blueprint(build, processor)
+    return Blueprint(build, processor, set(answers.targets(References(proposed))))
+
+
+def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
+    answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
+    answers.extend(map(References, filter(None, questions.columns.get("choices", []))))
+
+
+def _unseen_share(questions: Questions) -> float:
+    """Of new open questions, how many will have an answer that these do not. It is Good and Turing's estimate."""
+    pairs = zip(questions.columns["answer"], questions.choices, strict=True)
+    counts = Counter(label_key(answer) for answer, choices in pairs if not choices)
+    return sum(count == 1 for count in counts.values()) / (len(questions) + 1)
 
 
 def _copied(config: Any, blind: bool) -> Any:
@@ -116,12 +139,6 @@ def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple
     return tokenizer, limit, settings | {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}, weights
 
 
-def _answer_tokens(tokenizer: Any, answers: list[str]) -> list[list[int]]:
-    """As each would be split inside a question. One with an unknown word has none."""
-    rows = tokenizer([f" {answer.lower()}" for answer in answers], add_special_tokens=False, verbose=False).input_ids
-    return [[] if tokenizer.unk_token_id in ids else ids for ids in rows]
-
-
 def _sample(questions: Questions) -> list[Any]:
     keys = list(dict.fromkeys(questions.columns["image_id"]))
     return [questions.regions[key] for key in keys[:: -(-len(keys) // SAMPLED_IMAGES)]]
@@ -142,12 +159,17 @@ def _standardize(model: VQAForAnswering, features: Tensor) -> None:
 
 
 @torch.no_grad()
-def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions) -> None:
-    counts = np.full(len(answers.names), 0.5)
-    for references in training.columns["answers"]:
-        for index, share in answers.targets(references, shares=True).items():
+def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions, unseen: float) -> None:
+    """The share `unseen` goes by the grounder's habits. Multiple choice is not counted, since offers skew it."""
+    leans = unseen > 0 and model.grounded_prior is not None
+    counts = np.full(len(answers.names), 1e-3 if leans else 0.5)
+    for references, choices in zip(training.columns["answers"], training.choices, strict=True):
+        for index, share in {} if choices else answers.targets(references, shares=True).items():
             counts[index] += share
     shares = torch.from_numpy(counts / counts.sum())
+    if leans and (prior := model.grounded_prior):
+        shares = (1 - unseen) * shares + unseen * prior.usual.softmax(0)
+        prior.trust.lerp_(torch.ones(1), min(2 * unseen, 1))
     model.classifier.bias.copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
     if not isinstance(model.classifier, WeightNormLinear):
         model.classifier.weight.zero_()  # a rare answer would keep its random start
@@ -156,17 +178,13 @@ def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, trainin
 def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Blueprint:
     """A saved model, or a variant of it, with the new words and answers added after those that it knows."""
     answers, known = AnswerList.of(old.float().config), old.config.num_labels
-    answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
+    _add_answers(answers, questions, recipe)
     processor.max_question_length, processor.max_regions = recipe.max_question_length, recipe.max_regions
     if old.config.text_encoder_config is None:
         processor.tokenizer = extend_tokenizer(processor.tokenizer, questions.columns["question"])
         old.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
     if added := answers.names[known:]:
-        encoder = processor.encoder if old.answer_text is not None and has_text_tower(processor.encoder) else None
-        vectors = answer_vectors(encoder, added) if encoder else None
-        old.add_answers(added, vectors, _answer_tokens(processor.tokenizer, added))
-        if old.grounded_prior is not None and processor.grounder is not None:
-            old.grounded_prior.set_answers(processor.grounder.answer_table(added), _sample_readings(questions), known)
+        add_answers(old, processor, added, cached_vectors(processor))
 
     model_class = FAMILIES[recipe.model].model_class
     fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}
@@ -180,4 +198,4 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
         return model
 
-    return Blueprint(build, processor, known)
+    return Blueprint(build, processor, set(range(known)))

@@ -2,39 +2,44 @@
 
 import json
 import re
-import statistics
-import time
+import shutil
+import sys
+import timeit
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
+from .. import models as models_package
 from ..answering.answerer import Answerer
+from ..answering.collator import VQACollator
 from ..evaluation.scores import question_score
-from ..evaluation.summary import Outcome, percent, wilson_interval
+from ..evaluation.summary import Outcome
+from ..features.cache import digest_of
 from ..features.joining import DataOptions, QuestionReader, Questions
-from ..questions.answers import label_key
+from ..models.labels import label_key
+from ..processing.encoder import HALF
 from ..questions.examples import labelled
 from ..saving.history import weights_digest
 from ..saving.loading import load_model
 from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device, choose_device
-from ..support.errors import InputError, need, reading
-from ..support.escaping import markdown_table, write_csv
-from ..support.files import StrPath, read_json, write_json, write_text
+from ..support.errors import InputError, check_choice, listing, need, reading
+from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import claimed, holds_files
-from ..support.runtime import is_main_process, logger, wait_for_everyone
-from .families import FAMILIES
-from .plots import plot_comparison
+from ..support.runtime import agreed, is_main_process, logger, wait_for_everyone
+from .choosing import choose_encoder
+from .comparison_tables import BLIND, COMMONEST, RESULTS, summary_rows, write_results
+from .families import FAMILIES, Family
+from .presets import FAST
 from .recipes import choose_recipe
-from .run import choose_encoder, describe, train
+from .run import describe, train
 from .run_folder import check_same_plan
 from .settings import parse_settings, with_settings
 
-COMMONEST, BLIND = "commonest answer", "question only"
 PLAN = "plan.json"
+FOR_COMPARING = {"holdout": 0, "rehearsal": 0}
+TIMED_QUESTIONS, TIMED_TURNS = 32, 3
 
 
 def compare(
@@ -55,32 +60,44 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     from_model: StrPath | None = None,
     device: Device = AUTO,
+    redo: Sequence[str] = (),
+    preset: str = FAST,
     **data_options: Unpack[DataOptions],
 ) -> list[dict[str, Any]]:
-    """Train each model with each seed, and write `results.md`, `.csv`, `.json` and `.png`. Returns the table's rows.
+    """Train each model with each seed, and write `results.md`, `.csv`, `.json`, `.png` and `questions.csv`.
 
-    Finished runs in `output` are kept, so the same call goes on after an interruption, and one with more models or
-    seeds adds them. Other arguments are those of `train`, and apply to every model.
+    Returns the table's rows. Finished runs in `output` are kept unless their family's code has changed, so the same
+    call goes on after an interruption, and one with other models or more seeds adds them.
+    Other arguments are those of `train`, and apply to every model.
 
     Args:
         models: Names, each with any settings of its own: `mcan:layer=sa-ga,num_hidden_layers=2`. By default, all.
         from_model: Start every model from this one's weights. They must be of its family, or variants of it.
+        redo: Models of the table to train again.
     """
     need("matplotlib", "plot")
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}.")
-    entries = {name: _parse_entry(name, dict(settings or {}), recipe) for name in models or FAMILIES}
+    names = _earlier_models(Path(output)) + list(models or ([] if redo else FAMILIES))
+    entries = {name: _parse_entry(name, dict(settings or {}), recipe) for name in names or FAMILIES}
+    first_model, first_settings = next(iter(entries.values()))
+    entries = {BLIND: (first_model, first_settings | {"blind": True})} | entries
+    for name in redo:
+        check_choice(name, entries, "model in this comparison")
     device = choose_device(device)
     with claimed(output):
         parent = load_model(from_model) if from_model else None
         reader = QuestionReader(data_options)
         image_encoder = parent[1].encoder if parent else choose_encoder(reader, encoder, grid, image_size)
+        if image_encoder and not parent and encoder is None and reader.features is None:
+            image_encoder = image_encoder.in_half(True)  # as `train` will
         image_encoder = image_encoder and image_encoder.to(device)
         read, test_examples = reader.training_examples(data, eval_split), labelled(reader.examples(eval, eval_split))
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
         overlap = overlap_of([(Seen.load(from_model).adding(training), test)])
-        shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs}
-        plan = {"data": describe(training), "eval": describe(test), "features": training.first_regions().encoder}
+        shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs, "preset": preset}
+        features = training.first_regions().encoder
+        plan = {"data": describe(training), "eval": describe(test), "features": features and features.replace(HALF, "")}
         plan["from_weights"] = parent and weights_digest(parent[0])
         _check_plan(Path(output), plan | shared | {"settings": settings or {}})
         if reader.features is not None:
@@ -89,27 +106,30 @@ def compare(
         options: dict[str, Any] = shared | data_options | {"from_model": from_model, "device": device, "resume": True}
         options |= {"encoder": encoder, "grid": grid, "image_size": image_size}
 
-        def result_of(name: str, model: str, changes: dict[str, Any], seed: int) -> dict[str, float]:
+        def result_of(name: str, model: str, changes: dict[str, Any], seed: int) -> dict[str, Any]:
             folder = Path(output, "runs", re.sub(r"[^\w=.-]+", "_", name), f"seed-{seed}")
-            if not (file := folder.with_suffix(".json")).exists():
+            result = _saved_result(file := folder.with_suffix(".json"), _code_digest(FAMILIES[model]), name in redo)
+            if "scores" not in result:
                 logger.info(f"\n{name}, seed {seed}")
-                record = train(read, folder, model=model, settings={"holdout": 0} | changes, seed=seed, **options)
+                record = train(read, folder, model=model, settings=FOR_COMPARING | changes, seed=seed, **options)
                 answerer = Answerer.load(folder, device)
-                processor = answerer.processor  # whose settings may have moved the cut, or added a grounder
-                is_other = processor.grounder is not None or "tuned_blocks" in changes
-                own_test = reader.join(test_examples, processor.encoder, processor.grounder) if is_other else test
-                result = _measure(answerer, own_test) | {"parameters": record["parameters"]}
+                processor = answerer.processor  # whose settings may have changed the encoder, or added a grounder
+                own_test = (
+                    test
+                    if processor.encoder is None
+                    else reader.join(test_examples, processor.encoder, processor.grounder)
+                )
+                result |= _measure(answerer, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
-                    write_json(file, result)
-                wait_for_everyone()
-            return read_json(file)
+                    write_json(file, result, indent=None)
+            return agreed(result)
 
-        first_model, first_settings = next(iter(entries.values()))
-        rows = [_row(COMMONEST, [{"accuracy": _commonest_answer_score(training, test)}])]
-        for name, (model, changes) in ({BLIND: (first_model, first_settings | {"blind": True})} | entries).items():
-            rows.append(_row(name, [result_of(name, model, changes, seed) for seed in range(seeds)]))
+        results = {COMMONEST: [_commonest_answer(training, test)]}
+        for name, (model, changes) in entries.items():
+            results[name] = [result_of(name, model, changes, seed) for seed in range(seeds)]
+        rows = summary_rows(results, test)
         if is_main_process():
-            _write_results(Path(output), rows, len(test), seeds, overlap)
+            write_results(Path(output), rows, results, test, overlap)
     return rows
 
 
@@ -133,51 +153,52 @@ def _check_plan(output: Path, plan: dict[str, Any]) -> None:
         write_json(output / PLAN, plan)
 
 
-def _commonest_answer_score(training: Questions, test: Questions) -> float:
+def _earlier_models(output: Path) -> list[str]:
+    if not (output / RESULTS).exists():
+        return []
+    with reading(output / RESULTS):
+        names = [row["model"] for row in read_json(output / RESULTS) if not row["floor"]]
+    if gone := [name for name in names if name.partition(":")[0] not in FAMILIES]:
+        logger.warning(f"Leaving out {listing(gone)}, whose family is not installed.")
+    return [name for name in names if name not in gone]
+
+
+def _code_digest(family: Family) -> str:
+    """Of a family's row, our layers, and the files that define its own classes."""
+    model = family.model_class
+    classes = [base for one in (model, model.base_class, model.config_class) for base in one.__mro__]
+    own = [one for one in classes if one.__module__.partition(".")[0] not in ("torch", "transformers")]
+    files = {Path(file) for one in own if (file := getattr(sys.modules.get(one.__module__), "__file__", None))}
+    files |= set(Path(models_package.__file__).parent.glob("*.py"))
+    sources = sorted(file.read_bytes() for file in files if file.is_file())
+    return digest_of(b"".join(sources) + repr(family).encode())
+
+
+def _saved_result(file: Path, code: str, redo: bool) -> dict[str, Any]:
+    """A run's result so far. One that other code began is started again."""
+    result = None
+    if is_main_process():
+        with reading(file):
+            result = read_json(file) if file.exists() else {}
+        if redo or result.get("code", code) != code:
+            shutil.rmtree(file.with_suffix(""), ignore_errors=True)
+            result = {}
+        write_json(file, result := result | {"code": code}, indent=None)
+    return agreed(result or {})
+
+
+def _commonest_answer(training: Questions, test: Questions) -> dict[str, Any]:
     [(answer, _)] = Counter(map(label_key, training.columns["answer"])).most_common(1)
-    return percent([question_score(answer, references) for references in test.columns["answers"]])
+    scores = [question_score(answer, references) for references in test.columns["answers"]]
+    return {"answers": [answer] * len(test), "scores": scores}
 
 
-def _measure(answerer: Answerer, test: Questions) -> dict[str, float]:
-    Outcome.of(answerer, test.select(range(min(len(test), 64))))  # warm up
-    started = time.perf_counter()
-    outcome = Outcome.of(answerer, test)
-    return {"accuracy": percent(outcome.scores), "questions_per_second": len(test) / (time.perf_counter() - started)}
-
-
-def _row(name: str, results: list[dict[str, float]]) -> dict[str, Any]:
-    runs = [result["accuracy"] for result in results]
-    speeds = [result["questions_per_second"] for result in results if "questions_per_second" in result]
-    return {
-        "model": name,
-        "accuracy": round(statistics.mean(runs), 2),
-        "spread": round(statistics.stdev(runs), 2) if len(runs) > 1 else None,
-        "parameters": results[0].get("parameters"),
-        "questions_per_second": round(statistics.median(speeds)) if speeds else None,
-        "runs": runs,
-        "floor": name in (COMMONEST, BLIND),
-    }
-
-
-def results_table(rows: list[dict[str, Any]]) -> str:
-    styles = {"accuracy": ".1f", "spread": ".1f", "parameters": ",", "questions_per_second": ","}
-    cells = [
-        [row["model"], *("" if row[k] is None else format(row[k], style) for k, style in styles.items())]
-        for row in rows
-    ]
-    return markdown_table(("Model", "Accuracy (%)", "Spread", "Trained parameters", "Questions/s"), cells)
-
-
-def _write_results(output: Path, rows: list[dict[str, Any]], questions: int, seeds: int, overlap: dict) -> None:
-    margin = np.ptp(wilson_interval(max(row["accuracy"] for row in rows) / 100, questions)) / 2
-    note = (
-        f"Seeds: {seeds}; the spread is their standard deviation. On {questions:,} questions, the "
-        f"95% interval of an accuracy is about ±{margin:.1f} points. Speed is for answering, on encoded images."
-    )
-    if known := overlap["on_known_pictures"]:
-        repeats = overlap["seen_in_training"]
-        note += f" Training included the pictures of {known:,} of the questions, and {repeats:,} of the questions too."
-    write_json(output / "results.json", rows)
-    write_csv(output / "results.csv", [{key: value for key, value in row.items() if key != "runs"} for row in rows])
-    write_text(output / "results.md", f"{results_table(rows)}\n\n{note}\n")
-    plot_comparison(rows, output / "results.png")
+def _measure(answerer: Answerer, test: Questions) -> dict[str, Any]:
+    outcome, model = Outcome.of(answerer, test), answerer.model
+    collate = VQACollator(answerer.processor, None, test.regions, readings=test.readings)
+    batch = collate([test[row] for row in range(min(len(test), TIMED_QUESTIONS))])
+    batch = {name: value.to(model.device) for name, value in batch.items()}
+    with answerer.evaluating():
+        seconds = min(timeit.repeat(lambda: model(**batch).logits.cpu(), number=1, repeat=TIMED_TURNS))
+    speed = len(batch["input_ids"]) / seconds
+    return {"answers": outcome.answers, "scores": outcome.scores.tolist(), "questions_per_second": speed}

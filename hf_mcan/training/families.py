@@ -25,6 +25,7 @@ class Family:
         small_data: Other config fields for small data.
         variant: Config fields that make this name differ from the others of its class.
         paper: Its paper's recipe, or the name of one of ours.
+        rate: Its learning rate on small data, as a multiple of the recipe's.
     """
 
     model_class: type[VQAForAnswering]
@@ -32,6 +33,7 @@ class Family:
     small_data: dict[str, Any] = field(default_factory=dict)
     variant: dict[str, Any] = field(default_factory=dict)
     paper: str | Recipe = "mcan-small"
+    rate: float = 1
 
     def config_at(self, width: int) -> dict[str, Any]:
         return {name: int(multiple * width) for name, multiple in self.sizes.items()} | self.small_data
@@ -75,7 +77,7 @@ for _form in ("parallel", "alternating"):
         Family(
             HieCoAttForVisualQuestionAnswering,
             sizes={"hidden_size": 1, "fused_size": 2},
-            small_data={"dropout": 0.1},
+            small_data={"dropout": 0.1, "output_scale": 8},
             variant={"co_attention": _form},
             paper="hiecoatt",
         ),

@@ -1,15 +1,20 @@
 """Splits off questions to score on, by image or by group, so that nothing of theirs is trained on."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..evaluation.calibration import MIN_QUESTIONS
+from ..evaluation.summary import judged_rows
 from ..features.joining import Questions
+from ..questions.taught import SAMPLE
 from ..support.errors import InputError
+from .recipe import Recipe
 
 MOST_HELD_OUT = 5000
+SHARE_OF_FEW = 1 / 3  # of people's answers among a teacher's many, where each fit is long
 
 
 class Fold(NamedTuple):
@@ -18,18 +23,37 @@ class Fold(NamedTuple):
 
 
 def hold_out(questions: Questions, share: float, group_by: str | None, most_folds: int = 1) -> list[Fold]:
-    """Folds that each hold out another part, until enough is held out to judge by. They ignore the run's seed."""
+    """Folds that each hold out another part, until enough is held out to judge by. They ignore the run's seed.
+
+    Beside a teacher's rows, only people's count, and those that `review` drew at random are preferred.
+    """
     groups = questions.columns["image_id"] if group_by is None else _groups(questions, group_by)
+    judged = judged_rows(questions)
+    sizes = Counter(groups[row] for row in judged)
+    if share and 2 * len(judged) < len(questions):
+        share = max(share, SHARE_OF_FEW)
+    parts = _parts(sizes, min(share * len(judged), MOST_HELD_OUT))
+    sample = {groups[row] for row in judged if questions.columns.get("review", groups)[row] == SAMPLE}
+    if share and sample and sample != set(groups):
+        parts = iter([sample])
     folds: list[Fold] = []
     scored = 0
-    for held in _parts(Counter(groups), min(share * len(questions), MOST_HELD_OUT)):
+    for held in parts:
         training, held_out = (
             [row for row, group in enumerate(groups) if (group in held) == side] for side in (False, True)
         )
         folds.append(Fold(questions.select(training), questions.select(held_out)))
-        if (scored := scored + len(held_out)) >= MIN_QUESTIONS or len(folds) == most_folds:
+        if (scored := scored + sum(sizes[group] for group in held)) >= MIN_QUESTIONS or len(folds) == most_folds:
             break
     return folds or [Fold(questions, None)]
+
+
+def fit_count(recipe: Recipe, questions: int, has_eval: bool) -> int:
+    """About how many fits a run makes."""
+    if has_eval or not recipe.holdout:
+        return 1 + (has_eval and recipe.question_only)
+    folds = min(math.ceil(MIN_QUESTIONS / (recipe.holdout * questions)), recipe.folds) if recipe.final_fit else 1
+    return folds * (1 + recipe.question_only) + recipe.final_fit
 
 
 def _parts(sizes: Counter[str], wanted: float) -> Iterator[set[str]]:

@@ -25,12 +25,16 @@ class Recipe:
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         image_rate: The same share for them.
         grounder: A pretrained VQA model whose answer scores are a prior, or "none".
+        grounder_size: The side in pixels at which it sees the pictures.
+        half_encoders: See `ImageEncoder.half`. It is on for the default image encoder.
         classifier_rate: The same for the last layer, when the answers' text vectors share its work.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
         holdout: The share of the images or groups to hold out, when there is no evaluation data.
         folds: With a final fit, up to so many such parts are held out in turn, until 200 questions have been.
         question_only: Also fit a model that never sees the pictures, for a score to compare with.
+        stop_early: With a final fit, stop if the held-out accuracy falls clearly, and shorten every fit to its peak.
+        rehearsal: Megabytes of training questions and their regions to save, for a later `--from` to rehearse.
         start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
         final_fit: After scoring and calibrating on the held-out part, train again on everything.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
@@ -76,6 +80,10 @@ class Recipe:
     grounder: str = NO_ENCODER
     folds: int = 1
     question_only: bool = False
+    stop_early: bool = False
+    grounder_size: int = 224
+    half_encoders: bool = False
+    rehearsal: float | int = 0
 
     def validate_ranges(self) -> None:
         for name in (
@@ -97,6 +105,7 @@ class Recipe:
             "text_rate",
             "image_rate",
             "classifier_rate",
+            "rehearsal",
         ):
             if (value := getattr(self, name) or 0) < 0:
                 raise ValueError(f"{name} cannot be negative, as {value} is.")

@@ -1,13 +1,13 @@
 """Named ways to train: the papers' own, and one that is sized to small data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from ..processing.grounder import DEFAULT_GROUNDER
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES
+from .presets import PRESETS, Preset
 from .recipe import Recipe
 
 SMALL_DATA, PAPER = "small-data", "paper"
@@ -16,17 +16,6 @@ FEWEST_EPOCHS, MOST_EPOCHS = 5, 40  # of a small-data run
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-
-@dataclass(frozen=True)
-class Preset:
-    """What it changes in any recipe, and how many examples a small-data run sees. docs/results.md compares them."""
-
-    changes: dict[str, Any]
-    examples_seen: int
-
-
-# With a prior to lean on there is less to learn, and a longer run only learns its pictures by heart.
-PRESETS = {"fast": Preset({}, 72_000), "best": Preset({"grounder": DEFAULT_GROUNDER}, 32_000)}
 
 _ADAMAX: dict[str, Any] = {
     "optimizer": "adamax",
@@ -77,16 +66,21 @@ PAPER_RECIPES = {
 }
 
 
-def small_data_rate(width: int) -> float:
+def small_data_rate(model: str, width: int) -> float:
     """Adam's best rate falls as the width grows."""
-    return 2e-3 * min(1, 128 / width)
+    return 2e-3 * FAMILIES[model].rate * min(1, 128 / width)
+
+
+def are_foreign(questions: Sequence[str]) -> bool:
+    """Whether over 2% have letters outside ASCII."""
+    unusual = (text for text in questions if not text.isascii())
+    return sum(any(letter.isalpha() and not letter.isascii() for letter in text) for text in unusual) > 0.02 * len(
+        questions
+    )
 
 
 def small_data_recipe(model: str, questions: Sequence[str], images: int, preset: Preset) -> Recipe:
     """docs/results.md has what each choice is worth."""
-    foreign = sum(
-        any(letter.isalpha() and not letter.isascii() for letter in text) for text in questions if not text.isascii()
-    )
     width = 128 if len(questions) < 30_000 else 256
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
     # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
@@ -96,22 +90,24 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         SMALL_DATA,
         model,
         FAMILIES[model].config_at(width) | shared,
-        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
+        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS, preset.most_epochs),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
-        learning_rate=small_data_rate(width),
+        learning_rate=small_data_rate(model, width),
         epsilon=1e-8,
         weight_decay=0.05,
         max_grad_norm=1.0,
         summed_loss=False,
         schedule="linear",
-        text_encoder=MULTILINGUAL_ENCODER if foreign > 0.02 * len(questions) else ENGLISH_ENCODER,
+        text_encoder=MULTILINGUAL_ENCODER if are_foreign(questions) else ENGLISH_ENCODER,
         max_question_length=64,
         max_regions=None,
         start_from_frequencies=True,
         final_fit=True,
         folds=10,
         question_only=True,
+        stop_early=True,
+        rehearsal=32,
     )
 
 

@@ -1,21 +1,18 @@
 """`train`: reads the data, fits, scores, calibrates and saves."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions, QuestionReader, Questions
-from ..features.opening import encoder_settings_of
-from ..models.modeling_vqa import VQAForAnswering
-from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
-from ..processing.grounder import Grounder
-from ..processing.processor import MCANProcessor
+from ..processing.encoder import ImageEncoder
 from ..questions.examples import labelled
+from ..questions.overview import counts_of
 from ..saving.history import RECORD, History, public_names, weights_digest
-from ..saving.loading import load_model
 from ..saving.seen import Seen, overlap_of
 from ..saving.writing import check_replaceable, model_files, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
@@ -23,37 +20,20 @@ from ..support.errors import InputError, check_choice
 from ..support.files import StrPath, write_json
 from ..support.outputs import claimed
 from ..support.runtime import is_main_process, logger, wait_for_everyone
-from .answer_vectors import has_text_tower
 from .building import grown_model, new_model
-from .families import family_of
-from .holdout import Fold, hold_out
+from .choosing import Parent, Wishes, choose_encoder, default_preset
+from .estimate import duration, encoding_seconds, fitting_seconds
+from .holdout import Fold, fit_count, hold_out
 from .plots import plot_curves
+from .presets import FAST, PRESETS
 from .recipe import NO_ENCODER, Recipe
-from .recipes import PRESETS, choose_recipe
+from .recipes import SMALL_DATA
+from .rehearsal import Rehearsal, remember
 from .run_folder import RunFolder
-from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
 from .stages import fit_stages
+from .teaching import without_overruled
 
-
-@dataclass
-class Parent:
-    """The saved model that a run fine-tunes."""
-
-    model: VQAForAnswering
-    processor: MCANProcessor
-    seen: Seen
-    lineage: list[dict[str, Any]]  # its ancestors, and then itself
-    question_encoder: str | None
-
-    @classmethod
-    def load(cls, source: StrPath) -> Self:
-        model, processor = load_model(source)
-        history, seen = History.of(model, source), Seen.load(source)
-        itself: dict[str, Any] = {"name": public_names(source)[0], "weights": weights_digest(model)}
-        if history is None:
-            return cls(model, processor, replace(seen, is_complete=False), [itself], None)
-        itself |= {"data": history.data, "questions": history.questions}
-        return cls(model, processor, seen, [*history.ancestors, itself], history.question_encoder)
+COMMON_QUESTIONS = 8
 
 
 def train(
@@ -79,7 +59,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     device: Device = AUTO,
-    preset: str = "fast",
+    preset: str | None = None,
     **data_options: Unpack[DataOptions],
 ) -> dict[str, Any]:
     """Train a model and save it, whole, in `output`. Returns the record that is saved there as `training.json`.
@@ -99,11 +79,11 @@ def train(
         resume: Go on with the run in `output`, if there is one.
         overwrite: Replace a model in `output`, once the new one is ready.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
-        preset: `fast`, or `best`, which also consults a pretrained VQA model.
+        preset: `fast`, `balanced` or `best`. By default `balanced`, or `fast` where that cannot serve; it says which.
     """
     device = choose_device(device)
     precision = training_precision(device)
-    check_choice(preset, PRESETS, "preset")
+    check_choice(preset or FAST, PRESETS, "preset")
     with claimed(output):
         folder = RunFolder(output, resume, overwrite)
         parent = Parent.load(from_model) if from_model else None
@@ -119,24 +99,33 @@ def train(
 
         words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
         flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
-        changes = PRESETS[preset].changes | {name: value for name, value in flags.items() if value is not None}
-        changes |= settings or {}
+        changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
+        has_features, earlier, why = reader.features is not None, folder.earlier_plan(), ""
+        if preset is None and earlier:
+            preset = earlier.get("preset", FAST)
+        elif preset is None:
+            named = (parent, encoder, changes.get("text_encoder"), has_features, recipe not in (None, SMALL_DATA))
+            preset, why = default_preset(examples, any(named))
         image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
-
-        def recipe_for(has_grid: bool, texts: Sequence[str] = ("",), images: int = 1) -> Recipe:
-            if parent:
-                base = choose_recipe(recipe, model or family_of(parent.model), texts, images, preset)
-                chosen = fine_tuning_recipe(base, changes, parent.model, parent.processor)
-            else:
-                base = choose_recipe(recipe, model, texts, images, preset)
-                chosen = fitting_recipe(base, changes, has_text_tower(image_encoder), bool(glove), has_grid)
-            return resumed_recipe(chosen, changes, folder.earlier_plan())
+        is_default = encoder is None and not has_features
+        wishes = Wishes(recipe, model, preset, changes, parent, image_encoder, is_default, bool(glove), earlier)
 
         # A bad setting is refused here, before anything is encoded.
-        image_encoder, grounder = _frozen_parts(recipe_for(has_grid=False), image_encoder, parent, reader, device)
-        questions = reader.join(examples, image_encoder, grounder)
+        counts = counts_of(examples)
+        has_choices = 2 * counts["multiple_choice"] > counts["questions"]
+        likely = wishes.recipe_for(examples["question"][:], counts["pictures"], False, has_choices)
+        image_encoder, grounder = parts = wishes.frozen_parts(likely, has_features, device)
+        fits = fit_count(likely, counts["questions"], eval is not None)
+        logger.info(_forecast(wishes, why, likely, () if has_features else parts, counts, fits, device))
+
+        questions = without_overruled(reader.join(examples, image_encoder, grounder))
+        rehearsal = Rehearsal.of(from_model, questions) if from_model and likely.rehearsal else None
         has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
-        chosen = recipe_for(has_grid, questions.columns["question"], len(set(questions.columns["image_id"])))
+        sized_to = rehearsal.mixed_into(questions) if rehearsal else questions
+        chosen = wishes.recipe_for(
+            sized_to.columns["question"], len(set(sized_to.columns["image_id"])), has_grid, has_choices
+        )
+        chosen = rehearsal.fit_recipe(chosen, changes, questions) if rehearsal else chosen
         _check_region_limit(chosen, questions, image_encoder)
 
         seen = parent.seen if parent else Seen(is_complete=True)
@@ -150,21 +139,29 @@ def train(
         overlap = overlap_of(scored)
         if 2 * (overlap["seen_in_training"] or 0) > sum(len(validation) for _, validation in scored):
             chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed))
+        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed) | {"preset": preset})
         if folder.is_finished:
             return folder.record()
 
+        before = (
+            rehearsal.scores(Answerer(parent.model.to(device), parent.processor), questions)
+            if parent and rehearsal
+            else None
+        )
         if parent:
             blueprint = grown_model(parent.model, parent.processor, chosen, questions)
         else:
             blueprint = new_model(chosen, questions, image_encoder, grounder, glove)
-        answerer, results = fit_stages(blueprint, chosen, questions, folds, folder.checkpoints, seed, device)
+        answerer, results = fit_stages(blueprint, chosen, questions, folds, folder.checkpoints, seed, device, rehearsal)
+        if rehearsal and before:
+            results["rehearsal"] = {"before": before, "after": rehearsal.scores(answerer, questions)}
 
         pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
+        trained_on = questions if results["refitted"] else folds[0].training
         history = History(
             plan=folder.plan,
             data=public_names(data),
-            questions=len(questions if results["refitted"] else folds[0].training),
+            questions=len(trained_on),
             parameters=answerer.model.num_parameters(only_trainable=True),
             example_question=questions.columns["question"][0],
             fine_tuned=parent is not None,
@@ -172,28 +169,31 @@ def train(
             scored_data=None if eval is None else public_names(eval),
             ancestors=parent.lineage if parent else [],
             question_encoder=parent.question_encoder if parent else pretrained_words,
+            teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(parent.teachers if parent else {})),
+            common_questions=[text for text, _ in Counter(questions.columns["question"]).most_common(COMMON_QUESTIONS)],
             device=device.type,
             precision=precision,
             **results | {"scores": results["scores"] and results["scores"] | overlap},
         )
         if is_main_process():
-            _save(answerer, history, seen_in_all if history.refitted else seen.adding(folds[0].training), folder.path)
+            remembered = rehearsal.added_to(trained_on) if rehearsal else trained_on
+            _save(
+                answerer, history, seen_in_all if history.refitted else seen.adding(trained_on), remembered, folder.path
+            )
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
 
 
-def _frozen_parts(
-    recipe: Recipe, encoder: ImageEncoder | None, parent: Parent | None, reader: QuestionReader, device: Device
-) -> tuple[ImageEncoder | None, Grounder | None]:
-    if parent:
-        return parent.processor.to(device).encoder, parent.processor.grounder
-    if recipe.tuned_blocks:
-        if encoder is None or reader.features is not None:
-            raise InputError("tuned_blocks needs the pictures themselves. Leave out --features.")
-        encoder = encoder.with_tuned_blocks(recipe.tuned_blocks)
-    grounder = None if recipe.grounder == NO_ENCODER else Grounder.from_name(recipe.grounder).to(device)
-    return encoder and encoder.to(device), grounder
+def _forecast(
+    wishes: Wishes, why: str, recipe: Recipe, parts: tuple, counts: dict[str, int], fits: int, device: Any
+) -> str:
+    chosen = "Fine-tuning" if wishes.parent else f"Preset {wishes.preset}{why}: {PRESETS[wishes.preset].summary}"
+    times = [f"Training takes {duration(fitting_seconds(recipe, counts['questions'], fits, device))}"]
+    if any(parts):
+        seconds = encoding_seconds(parts[0], parts[1], counts["pictures"], counts["questions"])
+        times.append(f"encoding what is not cached up to {duration(seconds).removesuffix(' or less')}")
+    return f"{chosen}.\n{', and '.join(times)}."
 
 
 def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:
@@ -228,28 +228,12 @@ def _plan(
     }
 
 
-def _save(answerer: Answerer, history: History, seen: Seen, output: Path) -> None:
+def _save(answerer: Answerer, history: History, seen: Seen, remembered: Questions, output: Path) -> None:
     with saving_model(answerer.model, answerer.processor, history, output) as draft:
         seen.save(draft)
+        remember(remembered, history.plan["rehearsal"], draft)
         write_json(draft / RECORD, asdict(history))
         plot_curves(history.history, draft / "curves.png")
-
-
-def choose_encoder(
-    reader: QuestionReader, name: StrPath | None, grid: int | None, size: int | None
-) -> ImageEncoder | None:
-    """The encoder that the model will carry. For ready-made features, the one that made them, if that is known."""
-    if reader.features is None:
-        return ImageEncoder.from_name(str(name or DEFAULT_ENCODER), grid, size)
-    maker = ImageEncoder(**settings) if (settings := encoder_settings_of(reader.features)) else None
-    if name is None and grid is None and size is None:
-        return maker
-    if maker is None:
-        raise InputError("The features come from feature files, so --encoder, --grid and --image-size do not apply.")
-    asked = ImageEncoder.from_name(str(name or maker.name), grid or maker.grid, size or maker.image_size)
-    if asked.identity != maker.identity:
-        raise InputError(f"The features come from {maker.identity}, not from {asked.identity}.")
-    return asked
 
 
 def describe(questions: Questions) -> str:

@@ -63,7 +63,9 @@ class RunFolder:
         # The plan goes first: whatever a kill leaves without it is never resumed from.
         self._plan_file.unlink(missing_ok=True)
         for stage in [
-            folder for name in ("first", "final", "fold-*", "blind-*") for folder in self.checkpoints.glob(name)
+            folder
+            for name in ("first", "final", "shortened", "fold-*", "blind-*")
+            for folder in self.checkpoints.glob(name)
         ]:
             shutil.rmtree(stage, ignore_errors=True)
         if self.checkpoints.is_dir() and not holds_files(self.checkpoints):

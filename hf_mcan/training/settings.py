@@ -9,10 +9,10 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
+from ..models.answer_text import NEED_TEXT_TOWER
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, check_choice
-from .answer_vectors import NEED_TEXT_TOWER
 from .families import FAMILIES, family_of
 from .recipe import NO_ENCODER, Recipe
 from .recipes import SMALL_DATA, small_data_rate
@@ -75,6 +75,9 @@ def fitting_recipe(
     has_text_encoder = changes.get("text_encoder", recipe.text_encoder) != NO_ENCODER
     if has_glove and has_text_encoder:
         raise InputError("Give --glove or --text-encoder, not both.")
+    if recipe.name == SMALL_DATA and isinstance(width := changes.get("hidden_size"), int) and width > 1:
+        sized = recipe.config | FAMILIES[recipe.model].config_at(width)
+        recipe = replace(recipe, config=sized, learning_rate=small_data_rate(recipe.model, width))
     config = dict(recipe.config)
     if has_text_encoder and "question_encoder" in config_fields(recipe.model):
         config["question_encoder"] = "linear"
@@ -91,6 +94,7 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
     # The plan has only the last part of a local model's path.
+    recipe = replace(recipe, half_encoders=False, stop_early=False)  # for a plan from before they existed
     kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
@@ -112,5 +116,5 @@ def fine_tuning_recipe(
     recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, **limits)
     if recipe.name == SMALL_DATA:
         width = getattr(old.config, "hidden_size", old.model.output_size)
-        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(width))
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(recipe.model, width))
     return with_settings(recipe, changes)

@@ -9,6 +9,7 @@ import torch
 from transformers import set_seed
 
 from ..answering.answerer import Answerer, check_fit
+from ..evaluation.summary import judged_rows
 from ..features.joining import Questions
 from ..questions.answer_list import AnswerList
 from ..support.devices import training_precision
@@ -17,7 +18,9 @@ from ..support.runtime import agreed, is_main_process, logger
 from .building import Blueprint
 from .holdout import Fold
 from .recipe import NO_ENCODER, Recipe
-from .text_models import frozen_text_states
+from .rehearsal import Rehearsal
+from .teaching import with_people_repeated
+from .text_states import frozen_text_states
 from .verdict import FoldsAnswerer, verdict
 
 
@@ -29,11 +32,13 @@ def fit_stages(
     checkpoints: Path,
     seed: int,
     device: torch.device,
+    rehearsal: Rehearsal | None,
 ) -> tuple[Answerer, dict[str, Any]]:
     """Fit each fold, score and calibrate, and then perhaps fit afresh on all of `questions`.
 
     Also returns fields of the `History`.
     """
+    from .stopping import peak_epochs
     from .trainer import fit  # `Trainer` takes seconds to import
 
     training, validation = folds[0]
@@ -44,6 +49,7 @@ def fit_stages(
         check_fit(first.model, first.processor, part)
     logger.info(_announcement(recipe, first, folds))
     texts = questions.columns["question"] + (validation.columns["question"] if validation else [])
+    texts += rehearsal.old.columns["question"] if rehearsal else []
     first.text_states = frozen_text_states(first.model, first.processor, texts)
 
     def fitted(stage: str, fold: Fold, blind: bool = False) -> tuple[Answerer, list[dict[str, float]]]:
@@ -54,12 +60,26 @@ def fit_stages(
         # An answer that only the held-out questions gave is on the list, but must not help to score them.
         barred = _untaught(model, blueprint, fold.training) if holds_out and fold.validation else None
         answerer = replace(first, model=model, barred=barred)
-        return answerer, fit(answerer, recipe, *fold, checkpoints / stage, seed)
+        taught = with_people_repeated(fold.training)
+        taught = rehearsal.mixed_into(taught) if rehearsal else taught
+        watched = fold.validation and fold.validation.select(judged_rows(fold.validation))
+        own = replace(recipe, stop_early=recipe.stop_early and refits and stage == "first")
+        return answerer, fit(answerer, own, taught, watched, checkpoints / stage, seed)
 
     refits, saved_result = recipe.final_fit and holds_out, checkpoints / "first" / "result.json"
     if not (record := refits and agreed(_earlier_result(saved_result))):
-        runs = [fitted(f"fold-{n}" if n > 1 else "first", fold) for n, fold in enumerate(folds, 1)]
+        runs = [fitted("first", folds[0])]
         record = {"history": runs[0][1], "scores": None, "scored_weights": None}
+        if (
+            recipe.stop_early
+            and refits
+            and validation
+            and (peak := peak_epochs(runs[0][1], len(judged_rows(validation))))
+        ):
+            logger.info(f"The held-out accuracy fell after epoch {peak}, so every fit is now planned for that many.")
+            recipe, record["stopped_after"] = replace(recipe, epochs=peak), peak
+            runs = [fitted("shortened", folds[0])]
+        runs += [fitted(f"fold-{n}", fold) for n, fold in enumerate(folds[1:], 2)]
         if parts := [fold.validation for fold in folds if fold.validation]:
             blind = None
             if recipe.question_only and recipe.epochs and not first.model.config.blind:
@@ -67,9 +87,10 @@ def fit_stages(
                 blind = FoldsAnswerer(fits, parts)
             answerer = FoldsAnswerer([answerer for answerer, _ in runs], parts)
             record |= verdict(answerer, blind, may_calibrate=recipe.calibrate and recipe.epochs > 0)
-        record["calibration"] = [first.model.config.logit_scale, first.model.config.logit_shift]
+        record["calibration"] = [runs[0][0].model.config.logit_scale, runs[0][0].model.config.logit_shift]
         if is_main_process():
             write_json(saved_result, record)
+    recipe = replace(recipe, epochs=record.get("stopped_after", recipe.epochs))
     final = fitted("final", Fold(questions, None))[0] if refits else first
     final.model.config.logit_scale, final.model.config.logit_shift = record["calibration"]
     return final, record | {"refitted": refits}
@@ -84,7 +105,7 @@ def _earlier_result(file: Path) -> dict[str, Any] | None:
 
 def _untaught(model: Any, blueprint: Blueprint, training: Questions) -> list[int]:
     answers = AnswerList.of(model.config)
-    untaught = set(range(blueprint.known_answers, len(answers.names)))
+    untaught = set(range(len(answers.names))) - blueprint.known_answers
     for references in training.columns["answers"]:
         if not untaught:
             break

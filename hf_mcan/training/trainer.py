@@ -22,6 +22,7 @@ from ..support.runtime import PATIENCE, agreed, process_count, progress
 from .checkpoints import WholeCheckpoints, last_whole_checkpoint
 from .optimization import loss_scale, make_optimizer, make_schedule
 from .recipe import Recipe
+from .stopping import StopAfterPeak
 
 # Any other way of starting a worker imports the user's script again, which then needs a `__main__` guard.
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
@@ -119,7 +120,11 @@ def fit(
         train_dataset=questions,
         eval_dataset=validation,
         optimizers=(optimizer, make_schedule(optimizer, recipe, len(questions) // recipe.batch_size)),
-        callbacks=[WholeCheckpoints(), bar],
+        callbacks=[
+            WholeCheckpoints(),
+            bar,
+            *([StopAfterPeak(len(validation))] if validation and recipe.stop_early else []),
+        ],
         accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
     )
     trainer.remove_callback(PrinterCallback)

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from ..answering.answerer import Answerer
+from ..answering.answerer import Answerer, Reduce
 from ..evaluation import calibration
-from ..evaluation.summary import Outcome, percent, summarize
+from ..evaluation.summary import Outcome, judged_rows, percent, summarize
 from ..features.joining import Questions
+from ..models.choices import NOT_OFFERED
 from ..saving.history import weights_digest
 
 
@@ -26,7 +28,7 @@ class FoldsAnswerer(Answerer):
     def covers(self, questions: Questions) -> list[bool]:
         return self._by_fit(questions, Answerer.covers)
 
-    def _map(self, questions: Questions, reduce: Callable[[torch.Tensor], list]) -> list:
+    def _map(self, questions: Questions, reduce: Reduce) -> list:
         return self._by_fit(questions, lambda fit, part: fit._map(part, reduce))
 
     def _by_fit(self, questions: Questions, work: Callable[[Answerer, Questions], list]) -> list:
@@ -40,14 +42,13 @@ class FoldsAnswerer(Answerer):
 def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate: bool) -> dict[str, Any]:
     """Fields of the `History`. The fits are calibrated in place, if there is enough to do it on."""
     questions = answerer.questions
-    if calibrates := may_calibrate and len(questions) >= calibration.MIN_QUESTIONS:
-        _calibrate(
-            answerer, questions.select(range(0, len(questions), -(-len(questions) // calibration.MAX_QUESTIONS)))
-        )
+    judged = judged_rows(questions)
+    if calibrates := may_calibrate and len(judged) >= calibration.MIN_QUESTIONS:
+        _calibrate(answerer, questions.select(judged[:: -(-len(judged) // calibration.MAX_QUESTIONS)]))
     scores = summarize(answerer, questions, Outcome.of(answerer, questions))
     scores |= {"calibrated": calibrates, "folds": len(answerer.fits)}
     if blind is not None:
-        floor = scores["question_only_accuracy"] = percent(Outcome.of(blind, questions).scores)
+        floor = scores["question_only_accuracy"] = percent(Outcome.of(blind, questions.select(judged)).scores)
         if scores["interval_95"][0] <= floor:
             scores["cautions"].append(
                 f"A model that never sees the pictures scores {floor:.1f}%, and this one is not clearly better."
@@ -61,8 +62,8 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
 
 
 def _calibrate(answerer: FoldsAnswerer, sample: Questions) -> None:
-    logits = answerer.logits(sample)
-    correct = torch.from_numpy(Outcome.scored(answerer.model.top_answers(logits, 1), sample).scores).float()
+    logits = pad_sequence(answerer.logits(sample), batch_first=True, padding_value=NOT_OFFERED)
+    correct = torch.from_numpy(Outcome.of(answerer, sample).scores).float()
     scale, shift = calibration.fit_calibration(logits, correct, sigmoid=answerer.model.config.loss == "bce")
     for config in (fit.model.config for fit in answerer.fits):
         config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift

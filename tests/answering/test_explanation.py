@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import matplotlib.font_manager
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,8 @@ from PIL import Image
 
 import hf_mcan
 from hf_mcan import Regions
+from hf_mcan.answering.attention_plots import spotlight
+from hf_mcan.answering.levels import written_words
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]  # (row, column)
 
@@ -37,13 +42,16 @@ def test_the_drawn_weight_is_on_the_corner_that_decides(tmp_path):
 
     for corner in [(0, 1), (1, 0)]:
         explanation = hf_mcan.explain(tmp_path / "model", corner_picture(*corner, "red", random), "what colour")
-        explanation.picture = Image.new("RGB", (120, 40))  # on black, only the drawn weight is bright
+        explanation.picture = Image.new("RGB", (120, 40), "grey")
         (canvas := FigureCanvasAgg(figure := explanation.plot())).draw()
         left, bottom, right, top = figure.axes[0].get_window_extent().extents.round().astype(int)
         drawn = np.asarray(canvas.buffer_rgba())[::-1][bottom:top, left:right, :3][::-1].sum(-1)
         height, width = drawn.shape
         quarters = [drawn[height * (1 + 2 * row) // 4, width * (1 + 2 * column) // 4] for row, column in CORNERS]
         assert explanation.answers[0]["answer"] == "red" and CORNERS[np.argmax(quarters)] == corner
+        assert explanation.levels[""].heat.shape == (12, 12)
+        cells = explanation.levels[""].heat.reshape(2, 6, 2, 6).sum((1, 3))
+        np.testing.assert_allclose(cells.ravel(), explanation.region_weights[:4], atol=1e-5)
         assert width / height == pytest.approx(3, abs=0.1)
 
 
@@ -67,3 +75,41 @@ def test_one_layers_head_is_drawn_with_its_labels():
         ["0", "1"],
     ]
     assert {"Words attend to words", "Regions attend to regions"} < panels.keys()
+
+
+def test_what_is_attended_to_keeps_its_colours():
+    lit = np.asarray(spotlight(Image.new("RGB", (90, 30), (200, 20, 120)), np.array([[0.0, 0.05, 0.9]])))
+    assert lit[15, 80].tolist() == [200, 20, 120] and lit[15, 5].tolist() == [60, 6, 36]
+
+
+def test_hiecoatts_levels_are_shown_apart_and_in_order():
+    model = tiny_model("hiecoatt-alternating", phrase_level_attention=False)
+    explanation = hf_mcan.explain((model, tiny_processor()), None, "w1 w2 w3", regions=torch.randn(4, WIDTH))
+    is_flat = {name: np.ptp(level.regions) < 1e-7 for name, level in explanation.levels.items()}
+    assert list(is_flat.items()) == [("word", False), ("phrase", True), ("question", False)]
+    assert {"Word level", "Phrase level", "Question level"} < {axes.get_title() for axes in explanation.plot().axes}
+
+
+def test_words_are_shown_as_they_were_written():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "banda", "##na", "?", "猫"]
+    tokenizer = transformers.BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
+    expected = [("A", [1]), ("Bandana", [2, 3]), ("猫", [4]), ("zebra", [5]), ("?", [6])]
+    assert written_words(tokenizer, "A Bandana 猫 zebra?", 8) == expected
+
+
+def test_a_long_questions_labels_do_not_overprint():
+    question = " ".join(f"w{n % 20}" for n in range(60))
+    figure = hf_mcan.explain(
+        (tiny_model("mcan"), tiny_processor()), None, question, regions=torch.randn(4, WIDTH)
+    ).plot()
+    FigureCanvasAgg(figure).draw()
+    boxes = [label.get_window_extent() for label in figure.axes[-1].get_yticklabels()]
+    assert len(boxes) > 5 and not any(one.overlaps(other) for one, other in zip(boxes, boxes[1:], strict=False))
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_letter_that_only_another_font_has_is_drawn(monkeypatch):
+    fonts = list(Path(matplotlib.get_data_path()).glob("fonts/ttf/STIXGeneral.ttf"))
+    monkeypatch.setattr(matplotlib.font_manager, "findSystemFonts", lambda: list(map(str, fonts)))
+    explanation = hf_mcan.explain((tiny_model("mcan"), tiny_processor()), None, "w1 の", regions=torch.randn(4, WIDTH))
+    FigureCanvasAgg(explanation.plot()).draw()

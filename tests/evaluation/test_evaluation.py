@@ -109,7 +109,7 @@ def test_predictions_keep_order_and_agree_with_the_pipeline(trained, shapes, tmp
     ("format", "given", "expected"),
     [
         (None, "007", {"question_id": "007", "answer": "red"}),
-        (None, 12, {"question_id": 12, "answer": "red"}),
+        (None, 12, {"question_id": "12", "answer": "red"}),
         ("vqa", "12", {"question_id": 12, "answer": "red"}),
         ("gqa", "12", {"questionId": "12", "prediction": "red"}),
         ("vizwiz", 12, {"image": "test-red-0.png", "answer": "red"}),
@@ -147,7 +147,7 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
 
     hf_mcan.predict(model, data, tmp_path / "out.csv", top_k=4)
     [_, row, *_] = csv.reader((tmp_path / "out.csv").read_text().splitlines())
-    assert row[0] == f"'@{awkward[0]}" and sorted(row[2::2]) == sorted([*awkward[:3], "'=1+1"])
+    assert row[0] == f"'@{awkward[0]}" and sorted(row[2:10:2]) == sorted([*awkward[:3], "'=1+1"])
 
     hf_mcan.evaluate(model, data, report=tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
@@ -232,3 +232,17 @@ def test_the_interval_widens_where_a_pictures_questions_stand_or_fall_together(t
         widths.append(np.ptp(scores["interval_95"]))
     assert widths == pytest.approx([31, 10.3], abs=2)  # of 36 independent trials, and of 360
     assert {kind: one["accuracy"] for kind, one in scores["by_answer_type"].items()} == {"number": 0, "other": 100}
+
+
+def test_the_report_marks_the_weakest_type_and_tells_thresholds_apart(trained, table, browser, tmp_path):
+    rows = [
+        {"answer": answer, "answer_type": kind} for answer, kind in (("red", "recognition"), ("tan", "abnormalities"))
+    ]
+    hf_mcan.evaluate(trained, table(*rows), report=(report := tmp_path / "report.html"))
+    with browser(report.as_uri(), 390) as page:
+        assert page.locator(".weakest td").first.inner_text() == "abnormalities (weakest)"
+        lines = "td => { const r = new Range(); r.selectNode(td.firstChild); return r.getClientRects().length }"
+        assert page.locator(".weakest td").first.evaluate(lines) == 1
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    close = [{"threshold": one} for one in (0.99999, 0.999984, 0.9997)]
+    assert hf_mcan.evaluation.calibration.threshold_texts(close) == ["0.99999", "0.99998", "0.99970"]

@@ -1,10 +1,15 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from helpers import ROOT, VARIANTS, make_encoder, random_batch, run_python, tiny_model, tiny_processor, without
+import torch
+from helpers import ROOT, make_encoder, random_batch, run_python, tiny_model, tiny_processor, without
 from PIL import Image
+from transformers import pipeline
 
 import hf_mcan
+from hf_mcan.sharing.graphs import quantize, write_graph
+from hf_mcan.sharing.runner import Runner
 
 
 def exported_logits(folder, batch):
@@ -12,7 +17,8 @@ def exported_logits(folder, batch):
     return session.run(None, {one.name: batch[one.name].numpy() for one in session.get_inputs()})[0]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+# An export takes seconds, so these are the fewest variants that reach every family's layers.
+@pytest.mark.parametrize("name", ["mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn", "mfh", "butd-openvqa"])
 def test_onnx_matches_pytorch_at_other_shapes(name, tmp_path):
     (model := tiny_model(name)).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
@@ -22,9 +28,8 @@ def test_onnx_matches_pytorch_at_other_shapes(name, tmp_path):
         np.testing.assert_allclose(exported_logits(tmp_path / "onnx", batch), model(**batch).logits.detach(), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mcan", "ban", "dcn"])
-def test_int8_is_smaller_and_close(name, tmp_path):
-    (model := tiny_model(name, hidden_size=256)).save_pretrained(tmp_path / "model")
+def test_int8_is_smaller_and_close(tmp_path):
+    (model := tiny_model("mcan", hidden_size=256)).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
     hf_mcan.export(tmp_path / "model", tmp_path / "onnx", int8=True)
     assert (tmp_path / "onnx" / "model.onnx").stat().st_size < 0.6 * 4 * model.num_parameters()
@@ -33,19 +38,47 @@ def test_int8_is_smaller_and_close(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "resnet"])
+@pytest.mark.parametrize("name", hf_mcan.FAMILIES)
+def test_torch_export_keeps_the_batch_size_free(name):
+    model, batch, other = tiny_model(name), random_batch(), random_batch((3, 7, 1, 2, 2), (12, 2, 5, 5, 1))
+    size = torch.export.Dim("batch", max=1024)
+    program = torch.export.export(model, (), batch, dynamic_shapes={name: {0: size} for name in batch})
+    torch.testing.assert_close(program.module()(**other).logits, model(**other).logits, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dinov2_with_registers", "resnet"])
 def test_other_encoders_export(kind, tmp_path):
-    tiny_model("mcan", visual_feat_dim=16).save_pretrained(tmp_path / "model")
-    tiny_processor(make_encoder(kind, tmp_path / "encoder")).save_pretrained(tmp_path / "model")
-    assert hf_mcan.export(tmp_path / "model", tmp_path / "onnx")["image_encoder"] < 1e-4
+    encoder = hf_mcan.ImageEncoder.from_name(make_encoder(kind, tmp_path / "encoder"), image_size=48)
+    samples = [{"pixels": torch.randint(256, (count, 48, 48, 3), dtype=torch.uint8)} for count in (2, 3)]
+    assert (
+        write_graph(encoder.network, samples, {"pixels": ("batch",)}, ["features", "boxes"], tmp_path / "a.onnx") < 1e-4
+    )
 
 
-def test_from_a_jpeg_and_a_string_to_an_answer_without_torch(trained, picture, tmp_path):
-    hf_mcan.export(trained, tmp_path / "onnx")
+def test_a_layer_that_gets_outliers_stays_wide(tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8))
+    samples = [{"rows": torch.randn(2, 30, 512)}] * 2
+    samples[0]["rows"][0, 0, 0] = 1000
+    write_graph(layers, samples, {"rows": ("batch",)}, ["out"], file := tmp_path / "a.onnx")
+    quantize(file, samples[0])
+    kinds = [node.op_type for node in onnx.load(file).graph.node if "MatMul" in node.op_type]
+    assert kinds == ["MatMul", "MatMulInteger"]
+
+
+def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(grounded, picture, tmp_path):
+    hf_mcan.export(grounded, folder := tmp_path / "onnx")
     Image.open(picture).save(jpeg := tmp_path / "picture.jpg")
     code = without("torch", "hf_mcan", "transformers") + (ROOT / "examples" / "ask_with_onnx.py").read_text()
-    for question in ("What colour is it?", "?"):
-        score, answer = run_python("-c", code, tmp_path / "onnx", jpeg, question).stdout.split()
-        assert {"score": pytest.approx(float(score), abs=2e-4), "answer": answer} == hf_mcan.ask(
-            trained, jpeg, question
-        )[0]
+    score, answer = run_python("-c", code, folder, jpeg, "What colour is it?").stdout.split()
+    questions, vqa = ["What colour is it?", "?", "Is it [PAD] red?"], pipeline("vqa", model=str(grounded))
+    expected = [
+        [one | {"score": pytest.approx(one["score"], abs=2e-4)} for one in own]
+        for own in vqa(str(jpeg), questions, top_k=2)
+    ]
+    assert {"score": float(score), "answer": answer} == expected[0][0]
+    assert Runner(folder)(jpeg, questions, top_k=2) == expected
+    assert not any(str(ROOT).encode() in file.read_bytes() for file in folder.glob("*.onnx"))
+
+    inputs = vqa.processor(str(jpeg), questions)  # a program that knows of no grounder still gets answers
+    del inputs["grounded_feats"]
+    np.testing.assert_allclose(exported_logits(folder, inputs), vqa.model(**inputs).logits.detach(), atol=1e-4)

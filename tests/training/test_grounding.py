@@ -1,11 +1,11 @@
 """A pretrained VQA model's answer scores as a prior."""
 
-import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers as hf
-from helpers import QUICK, TINY_TRANSFORMER, write_table
+from helpers import BLIP_WORDS, QUICK, write_table
 from PIL import Image
 from torch.testing import assert_close
 
@@ -13,35 +13,10 @@ import hf_mcan
 from hf_mcan import InputError
 from hf_mcan.processing.blip import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
+from hf_mcan.training import choosing, recipes
+from hf_mcan.training.presets import PRESETS
 
-WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] what colour is it ? red green blue yes no pink".split()  # noqa: SIM905
 QUESTIONS = ["What colour is it?", "Is it?"]
-
-
-@pytest.fixture(scope="module")
-def blip(tmp_path_factory):
-    torch.manual_seed(0)
-    tokens = {"vocab_size": len(WORDS) + 2, "bos_token_id": len(WORDS), "sep_token_id": 3}
-    config = hf.BlipConfig(
-        text_config=TINY_TRANSFORMER | tokens | {"encoder_hidden_size": 16},
-        vision_config=TINY_TRANSFORMER | {"image_size": 64, "patch_size": 32},
-    )
-    model = hf.BlipForQuestionAnswering(config)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)  # BLIP's own start is too small for a picture to matter
-    model.save_pretrained(folder := tmp_path_factory.mktemp("blip"))
-    hf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def grounded(blip, shapes, encoder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("grounded")
-    settings = QUICK["settings"] | {"grounder": str(shutil.copytree(blip, folder / "blip"))}
-    options = QUICK | {"epochs": 20, "settings": settings}
-    hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="best", **options)
-    shutil.rmtree(folder / "blip")
-    return folder / "model"
 
 
 def test_a_reading_gives_blips_own_probabilities(blip, picture):
@@ -50,11 +25,13 @@ def test_a_reading_gives_blips_own_probabilities(blip, picture):
     scores = torch.from_numpy(grounder.read(pixels, QUESTIONS)) @ grounder.answer_table(["Red", "no_pink"]).T
     for question, ours in zip(QUESTIONS, scores, strict=True):
         input_ids = hf.AutoTokenizer.from_pretrained(blip)(question, return_tensors="pt").input_ids
-        input_ids[0, 0] = len(WORDS) + 1
+        input_ids[0, 0] = len(BLIP_WORDS) + 1
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
         pixel_values = grounder.normalizer(torch.from_numpy(pixels[None].copy()))
         [logits] = model.generate(input_ids, pixel_values, interpolate_pos_encoding=True, **options).logits
-        assert_close(ours, logits[0].log_softmax(0)[[WORDS.index("red"), WORDS.index("no")]], atol=1e-4, rtol=1e-4)
+        assert_close(
+            ours, logits[0].log_softmax(0)[[BLIP_WORDS.index("red"), BLIP_WORDS.index("no")]], atol=1e-4, rtol=1e-4
+        )
 
 
 def test_the_prior_follows_the_grounder_where_training_gave_no_example():
@@ -98,13 +75,43 @@ def test_fine_tuning_adds_answers_to_the_prior(grounded, picture, tmp_path):
     )
 
 
-def test_what_a_grounder_cannot_do_is_refused(grounded, shapes, encoder, tmp_path):
+def test_with_regions_alone_it_answers_and_says_what_is_missing(grounded, shapes, encoder, tmp_path):
     store = hf_mcan.extract(shapes / "images", tmp_path / "store", encoder=encoder)
+    with pytest.warns(UserWarning, match="without its grounder"):
+        assert len(hf_mcan.predict(grounded, shapes / "test.csv", features=store.folder)) == 24
     with pytest.raises(InputError, match="Leave out --features"):
-        hf_mcan.predict(grounded, shapes / "test.csv", features=store.folder)
-    with pytest.raises(InputError, match="takes pictures"):
-        hf_mcan.explain(grounded, None, "why", regions=store["test-red-0"])
-    with pytest.raises(InputError, match="cannot be exported"):
-        hf_mcan.export(grounded, tmp_path / "onnx")
+        hf_mcan.train(shapes / "test.csv", tmp_path / "model", features=store.folder, preset="best")
     with pytest.raises(InputError, match="cannot read a question"):
         hf_mcan.train(shapes / "test.csv", tmp_path / "model", encoder=encoder, settings={"grounder": encoder})
+
+
+def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, picture, tmp_path):
+    rows = [{"image": picture, "question": f"what {n}", "answer": f"thing{n}"} for n in range(4)]
+    options = QUICK | {"epochs": 0, "settings": {"grounder": str(blip), "holdout": 0}}
+    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
+    answers = {one["answer"] for one in hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)}
+    assert answers > {"thing0", "red", "pink"} and "[PAD]" not in answers
+
+
+def test_the_default_preset_is_announced_with_its_time(blip, encoder, text_encoder, shapes, cli, monkeypatch):
+    monkeypatch.setattr(choosing, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
+    monkeypatch.setitem(PRESETS, "balanced", replace(PRESETS["balanced"], grounder=str(blip)))
+    for flags, said in (
+        ("", "Preset balanced:"),
+        (f"--encoder {encoder}", "Preset fast, since"),
+        ("--preset fast", "Preset fast:"),
+    ):
+        status, _, log = cli(f"train {shapes}/test.csv -o model --overwrite --epochs 0 --set holdout=0 {flags}")
+        processor = hf_mcan.MCANProcessor.from_pretrained("model")
+        assert status == 0 and said in log and "Training takes a minute or less" in log
+        assert (processor.grounder is not None, processor.encoder.half) == (not flags, "--encoder" not in flags)
+
+
+def test_half_precision_changes_features_by_rounding_alone(encoder, picture, monkeypatch):
+    monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device: True)
+    exact = hf_mcan.ImageEncoder.from_name(encoder)
+    [ours], [theirs] = (one.encode([one.resize(Image.open(picture))]) for one in (exact.in_half(True), exact))
+    assert 0 < abs(ours.features - theirs.features).max() < 0.1 and (ours.boxes == theirs.boxes).all()
+    assert ours.encoder != theirs.encoder
+    hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")

@@ -1,46 +1,18 @@
-"""Pretrained text models: the question encoder, and its outputs when it is frozen."""
+"""A frozen question encoder's outputs, computed once and cached."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from transformers import AutoConfig, AutoTokenizer
 
 from ..answering.collator import token_key
 from ..features.cache import cache_for, fill
 from ..features.store import ArrayStore
 from ..models.modeling_vqa import VQAForAnswering
-from ..processing.backbones import BACKBONES
-from ..processing.pretrained import load_whole, loading
 from ..processing.processor import MCANProcessor
-from ..support.errors import InputError
 
 BATCH_SIZE = 128
-
-
-def load_text_model(name: str, **hub: Any) -> tuple[Any, Any]:
-    """A text encoder and its tokenizer. From an image-text model, its text tower."""
-    with loading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
-        tower = _text_tower(config)
-        if not tower and (config.is_encoder_decoder or not hasattr(config, "vocab_size")):
-            raise InputError(f"{name} is a {config.model_type} model. A text encoder is BERT-like, or SigLIP.")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
-    if tokenizer.pad_token_id is None:
-        raise InputError(f"{name} has no padding token. A text encoder is BERT-like, or SigLIP.")
-    return load_whole(tower or "AutoModel", name, **hub), tokenizer
-
-
-def _text_tower(config: Any) -> str | None:
-    """Its class, for an image-text model or for a tower that was saved alone."""
-    for model_type, backbone in BACKBONES.items():
-        tower = backbone.text_tower
-        if tower and config.model_type in (model_type, getattr(transformers, tower).config_class.model_type):
-            return tower
-    return None
 
 
 def frozen_text_states(model: VQAForAnswering, processor: MCANProcessor, questions: Iterable[str]) -> ArrayStore | None:

@@ -1,0 +1,32 @@
+"""Each answer's text in the space of an encoder's image vectors, computed once and cached."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..processing.encoder import HALF, ImageEncoder
+from ..processing.processor import MCANProcessor
+from ..processing.text_models import answer_prompt
+from .cache import cache_for, fill
+from .store import ArrayStore
+
+
+def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
+    """(answers, width)."""
+    store = cache_for(f"answers through {encoder.revision}{HALF * encoder.half}", ArrayStore)
+    prompts = [answer_prompt(answer) for answer in answers]
+
+    def encode(pending: list[str]) -> Iterator[np.ndarray]:
+        return (vector[None].numpy() for vector in encoder.text_vectors(pending))
+
+    fill(store, (prompt for prompt in dict.fromkeys(prompts) if prompt not in store), encode, "answers", encoder.device)
+    vectors = torch.from_numpy(np.concatenate([store[prompt] for prompt in prompts])).float()
+    return torch.nn.functional.normalize(vectors, dim=-1)
+
+
+def cached_vectors(processor: MCANProcessor) -> Callable[[Sequence[str]], Tensor | None]:
+    """What `processor.answer_vectors` gives, through the cache."""
+    encoder = processor.encoder
+    return lambda answers: answer_vectors(encoder, answers) if encoder and encoder.has_text_tower else None

@@ -1,0 +1,1 @@
+"""From few or no labels: a teacher answers, and a person corrects."""

@@ -1,0 +1,150 @@
+"""Teachers that run on this machine. Each encodes a picture once for all its questions."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoProcessor
+
+from ..answering.answerer import Answerer
+from ..models.pipeline import VQAPipeline
+from ..processing.encoder import has_quick_bf16
+from ..processing.grounder import BATCH_SIZE, Grounder
+from ..processing.pretrained import load_whole, loading
+from .teacher import KEPT_ANSWERS, Answers, Asked, Teacher, as_label, best_of, chat_prompt
+
+LONGEST_ANSWER = 12  # tokens
+UNLIKELY = 0.05
+
+
+class OwnTeacher(Teacher):
+    def __init__(self, name: str, device: torch.device) -> None:
+        answerer = Answerer.load(name, device)
+        self.vqa = VQAPipeline(model=answerer.model, processor=answerer.processor, device=device)
+
+    def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
+        ranked = self.vqa([{"image": picture} | one._asdict() for one in asked], top_k=KEPT_ANSWERS)
+        return [best_of({one["answer"]: one["score"] for one in answers}) for answers in ranked]
+
+
+class BlipTeacher(Teacher):
+    """An answer's score is the probability of all its tokens. It sees pictures as a grounder does."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.grounder = Grounder.from_name(name).in_half(True).to(device)
+        self.blip = self.grounder.network
+        self.end = self.blip.model.config.text_config.sep_token_id
+
+    @torch.inference_mode()
+    def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
+        seen, answers = self.grounder.look(self.grounder.resize(picture)), []
+        for start in range(0, len(asked), BATCH_SIZE):
+            batch = asked[start : start + BATCH_SIZE]
+            states, mask = self.blip.ground(seen, [one.question for one in batch])
+            free = self._written(states, mask, [row for row, one in enumerate(batch) if not one.choices])
+            for row, one in enumerate(batch):
+                answers.append(
+                    best_of(self._ranked(states[[row]], mask[[row]], one.choices) if one.choices else free[row])
+                )
+        return answers
+
+    def _written(self, states: Tensor, mask: Tensor, rows: list[int]) -> dict[int, dict[str, float]]:
+        """Follow each question's likely first tokens greedily."""
+        found: dict[int, dict[str, float]] = {row: {} for row in rows}
+        paths: list[tuple[int, list[int], float]] = [(row, [], 1.0) for row in rows]
+        while paths:
+            owners, tokens = [path[0] for path in paths], mask.new_tensor([path[1] for path in paths])
+            state = self.blip.decode(tokens, states[owners], mask[owners])[:, -1]
+            best = self.blip.head.decoder(state).softmax(-1).topk(1 if tokens.shape[1] else KEPT_ANSWERS)
+            longer = []
+            for (row, ids, score), chances, nexts in zip(
+                paths, best.values.tolist(), best.indices.tolist(), strict=True
+            ):
+                for chance, token in zip(chances, nexts, strict=True):
+                    if token == self.end or len(ids) == LONGEST_ANSWER:
+                        found[row][self.blip.tokenizer.decode(ids, skip_special_tokens=True)] = score * chance
+                    elif chance > UNLIKELY or token == nexts[0]:
+                        longer.append((row, [*ids, token], score * chance))
+            paths = longer
+        return {row: {text: score for text, score in own.items() if text} for row, own in found.items()}
+
+    def _ranked(self, states: Tensor, mask: Tensor, choices: Sequence[str]) -> dict[str, float]:
+        texts = [one.replace("_", " ") for one in choices]
+        tokens = self.blip.tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(states.device)
+        ids, real = tokens.input_ids[:, 1:], tokens.attention_mask[:, 1:]  # less [CLS], and with the closing [SEP]
+        before = self.blip.decode(ids[:, :-1], states.expand(len(ids), -1, -1), mask.expand(len(ids), -1))
+        each = self.blip.head.decoder(before).log_softmax(-1).gather(2, ids[..., None])[..., 0]
+        return dict(zip(choices, (each * real).sum(1).softmax(0).tolist(), strict=True))
+
+
+class ChatTeacher(Teacher):
+    """An image-text-to-text model. The picture's part of the prompt is computed once, and its cache reused."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        dtype = torch.bfloat16 if has_quick_bf16(device) else torch.float32
+        self.model = load_whole("AutoModelForImageTextToText", name).to(device, dtype).eval()
+        with loading(name):
+            self.processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        if hasattr(self.processor.image_processor, "do_image_splitting"):
+            self.processor.image_processor.do_image_splitting = False  # seventeen tiles would each be encoded
+        self.tokenizer = self.processor.tokenizer
+        ends = self.model.generation_config.eos_token_id
+        self.ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+
+    def _inputs(self, picture: Image.Image, text: str) -> Any:
+        for token in self.tokenizer.get_added_vocab():  # in a question, a control token is only text
+            text = text.replace(token, token.strip("<>|")) if token.startswith("<") else text
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
+        prompt = self.processor.apply_chat_template(chat, add_generation_prompt=True)
+        return self.processor(text=[prompt], images=[[picture]], return_tensors="pt").to(
+            self.model.device, self.model.dtype
+        )
+
+    @torch.inference_mode()
+    def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
+        first = self._inputs(picture, "0")
+        prompts = [self._inputs(picture, chat_prompt(one)).input_ids[0].tolist() for one in asked]
+        places = zip(first.input_ids[0].tolist(), *(ids[:-1] for ids in prompts), strict=False)
+        shared = next(place for place, ids in enumerate([*places, (0, 1)]) if len(set(ids)) > 1)
+        start = {
+            name: value[:, :shared] if value.shape == first.input_ids.shape else value for name, value in first.items()
+        }
+        seen, answers = self.model(**start, use_cache=True).past_key_values, []
+        for one, ids in zip(asked, prompts, strict=True):
+            scores = self._step(ids[shared:], cache := copy.deepcopy(seen))[-1]
+            answers.append(
+                best_of(self._ranked(scores, cache, one.choices) if one.choices else self._written(scores, cache))
+            )
+        return answers
+
+    def _step(self, ids: list[int], cache: Any) -> Tensor:
+        """The log-probabilities after each token."""
+        input_ids = torch.tensor([ids], device=self.model.device)
+        return self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
+
+    def _written(self, scores: Tensor, cache: Any) -> dict[str, float]:
+        ids: list[int] = []
+        total = 0.0
+        while (token := int(scores.argmax())) not in self.ends and len(ids) < LONGEST_ANSWER:
+            ids, total = [*ids, token], total + float(scores[token])
+            scores = self._step([token], cache)[-1]
+        text = as_label(self.tokenizer.decode(ids, skip_special_tokens=True))
+        return {text: float(torch.tensor(total).exp())} if text else {}
+
+    def _ranked(self, scores: Tensor, cache: Any, choices: Sequence[str]) -> dict[str, float]:
+        def likelihood(text: str) -> Tensor:
+            first, *rest = ids = self.tokenizer(text, add_special_tokens=False).input_ids
+            later = self._step(ids[:-1], copy.deepcopy(cache))[range(len(rest)), rest].sum() if rest else 0
+            return scores[first] + later
+
+        # A reply may begin with a space and a capital.
+        spellings = [
+            {f"{space}{text}" for space in ("", " ") for text in (one, one[0].upper() + one[1:])} for one in choices
+        ]
+        totals = torch.stack(
+            [torch.stack([likelihood(text) for text in sorted(own)]).logsumexp(0) for own in spellings]
+        )
+        return dict(zip(choices, totals.softmax(0).tolist(), strict=True))

@@ -1,0 +1,98 @@
+"""Answers with an exported model: python runner.py PICTURE QUESTION
+
+It needs onnxruntime, tokenizers, Pillow and NumPy, and reads the export that it lies in.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+from tokenizers import Tokenizer
+
+
+class Runner:
+    def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
+        folder = Path(folder)
+        self.settings = json.loads((folder / "export.json").read_text(encoding="utf-8"))
+        if self.settings["image_size"] is None:
+            raise ValueError("This model was trained on ready-made regions, so it cannot take pictures.")
+        has_grounder = bool(self.settings.get("grounder_size"))
+        files = ["image_encoder.onnx", "model.onnx", "grounder.onnx"][: 2 + has_grounder]
+        with ThreadPoolExecutor() as pool:
+            self.encoder, self.model, *self.grounders = pool.map(_session, (folder / name for name in files))
+        self.tokenizer = _tokenizer(folder / "tokenizer.json")
+        self.grounder_tokenizer = _tokenizer(folder / "grounder_tokenizer.json") if has_grounder else None
+
+    def __call__(self, image: Any, question: str | Sequence[str], top_k: int = 5) -> list:
+        """As the pipeline: a list of `{"score", "answer"}`, or one such list for each of several questions."""
+        questions = [question] if isinstance(question, str) else list(question)
+        picture = _read(image, self.settings.get("least_side"))
+        regions = self.encoder.run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
+        features, boxes = (one[:, : self.settings["max_regions"]].repeat(len(questions), 0) for one in regions)
+        inputs = _tokens(self.tokenizer, questions) | {"visual_feats": features, "visual_pos": boxes}
+        inputs["visual_attention_mask"] = np.ones(features.shape[:2], np.int64)
+        inputs = {one.name: inputs[one.name] for one in self.model.get_inputs()}
+        for grounder in self.grounders:
+            seen = {"pixels": _pixels(picture, self.settings["grounder_size"])}
+            [inputs["grounded_feats"]] = grounder.run(None, seen | _tokens(self.grounder_tokenizer, questions))
+        [logits] = self.model.run(None, inputs)
+        rivals = (
+            np.logaddexp(logits, 0)
+            if self.settings["scores"] == "sigmoid"
+            else np.logaddexp.reduce(logits, 1, keepdims=True)
+        )
+        ranked = [
+            [{"score": float(scores[index]), "answer": self.settings["answers"][index]} for index in best[:top_k]]
+            for scores, best in zip(np.exp(logits - rivals), np.argsort(-logits), strict=True)
+        ]
+        return ranked[0] if isinstance(question, str) else ranked
+
+
+def _session(file: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or one graph's threads would slow the next
+    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+
+def _tokenizer(file: Path) -> Any:
+    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer.encode_special_tokens = True  # "[PAD]" in a question is only text
+    return tokenizer
+
+
+def _tokens(tokenizer: Any, questions: list[str]) -> dict[str, np.ndarray]:
+    rows = tokenizer.encode_batch(questions)
+    for row in rows:
+        row.pad(1, pad_id=tokenizer.padding["pad_id"])  # "?" has no words
+    return {
+        "input_ids": np.array([row.ids for row in rows]),
+        "attention_mask": np.array([row.attention_mask for row in rows]),
+    }
+
+
+def _read(image: Any, least_side: int | None) -> Image.Image:
+    if not isinstance(picture := image, Image.Image):
+        (picture := Image.open(image)).draft(None, (least_side, least_side) if least_side else None)
+    if picture.mode.startswith(("I", "F")):
+        raise ValueError("The runner reads pictures of 8 bits a channel. Convert this one first.")
+    picture = ImageOps.exif_transpose(picture)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _pixels(picture: Image.Image, side: int) -> np.ndarray:
+    return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC))[None]
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    for one in Runner()(sys.argv[1], sys.argv[2]):
+        print(f"{one['score']:.3f}  {one['answer']}")

@@ -1,0 +1,120 @@
+"""One model answering many callers: a picture is encoded once, and questions that wait are answered together."""
+
+import queue
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from ..answering.answerer import Answerer
+from ..answering.explanation import Explanation
+from ..features.cache import digest_of
+from ..models.choices import checked
+from ..models.pipeline import VQAPipeline
+from ..processing.pictures import read_picture
+from ..processing.processor import MAX_QUESTION_CHARACTERS
+from ..support.errors import InputError
+
+REMEMBERED_PICTURES = 16
+BATCH_SIZE, MOST_WAITING = 16, 64
+MOST_CHOICES = 32
+PREVIEW_SIZE = (1000, 1000)
+
+
+class Busy(InputError):
+    pass
+
+
+@dataclass
+class Job:
+    content: bytes
+    question: str
+    top_k: int = 5
+    choices: list[str] | None = None
+    explains: bool = False
+    result: Future = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.question, str) or not 0 < len(self.question.strip()) <= MAX_QUESTION_CHARACTERS:
+            raise InputError(f"Give a picture and a question of up to {MAX_QUESTION_CHARACTERS:,} characters.")
+        if type(self.top_k) is not int or self.top_k < 1:
+            raise InputError("top_k is a whole number from 1.")
+        if not isinstance(self.choices, list | None) or len(checked(self.choices) or ()) > MOST_CHOICES:
+            raise InputError(f"candidate_labels is a list of up to {MOST_CHOICES} texts.")
+
+
+class Service:
+    """One thread does all the work, so memory does not grow with the callers."""
+
+    def __init__(self, answerer: Answerer) -> None:
+        if answerer.processor.encoder is None:
+            raise InputError(
+                "This model was trained on ready-made regions and has no image encoder, so it cannot take pictures."
+            )
+        self.answerer, self.least_side = answerer, answerer.processor.encoder.least_side
+        self.vqa = VQAPipeline(model=answerer.model, processor=answerer.processor, device=answerer.model.device)
+        self.seen: OrderedDict[str, tuple[Image.Image, Any]] = OrderedDict()
+        self.waiting: queue.Queue[Job] = queue.Queue(MOST_WAITING)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, job: Job) -> Future:
+        """The result is a list of answers, or an `Explanation`."""
+        try:
+            self.waiting.put_nowait(job)
+        except queue.Full:
+            raise Busy(f"{MOST_WAITING} requests are waiting already. Try again shortly.") from None
+        return job.result
+
+    def _work(self) -> None:
+        while True:
+            jobs = [self.waiting.get()]
+            while len(jobs) < BATCH_SIZE and not self.waiting.empty():
+                jobs.append(self.waiting.get())
+            jobs = [job for job in jobs if job.result.set_running_or_notify_cancel()]
+            _settle([job for job in jobs if not job.explains], self._answers)
+            for job in (job for job in jobs if job.explains):
+                _settle([job], self._explanation)
+
+    def _look(self, jobs: list[Job]) -> list[tuple[Image.Image, Any]]:
+        """Each job's preview and regions."""
+        keys = [digest_of(job.content) for job in jobs]
+        for key, job in zip(keys, jobs, strict=True):
+            if key not in self.seen:
+                picture = read_picture(job.content, least_side=self.least_side)
+                [regions] = self.answerer.processor.to_regions([picture])
+                picture.thumbnail(PREVIEW_SIZE)
+                self.seen[key] = picture, regions
+            self.seen.move_to_end(key)
+        found = [self.seen[key] for key in keys]
+        while len(self.seen) > REMEMBERED_PICTURES:
+            self.seen.popitem(last=False)
+        return found
+
+    def _answers(self, jobs: list[Job]) -> list:
+        pairs = zip(jobs, self._look(jobs), strict=True)
+        asked = [{"image": regions, "question": job.question, "choices": job.choices} for job, (_, regions) in pairs]
+        ranked = self.vqa(asked, top_k=max(job.top_k for job in jobs))
+        return [answers[: job.top_k] for job, answers in zip(jobs, ranked, strict=True)]
+
+    def _explanation(self, jobs: list[Job]) -> list:
+        [job], [(picture, regions)] = jobs, self._look(jobs)
+        return [Explanation.of(self.answerer, picture, job.question, regions, job.top_k, job.choices)]
+
+
+def _settle(jobs: list[Job], work: Callable[[list[Job]], list]) -> None:
+    """If a batch fails, each of its jobs is tried alone, so that one caller's mistake is no other's."""
+    try:
+        results = work(jobs) if jobs else []
+    except Exception as error:
+        if len(jobs) == 1:
+            return jobs[0].result.set_exception(error)
+        for job in jobs:
+            _settle([job], work)
+        return None
+    for job, result in zip(jobs, results, strict=True):
+        job.result.set_result(result)
+    return None

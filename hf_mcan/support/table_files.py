@@ -1,0 +1,86 @@
+"""Writes records in the format that a file's name says."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, need
+from .escaping import spreadsheet_cell
+from .files import StrPath, whole_file
+
+Records = Sequence[dict[str, Any]]
+EXCEL_ROWS, EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
+
+
+def _rows(records: Records) -> Iterator[list]:
+    """The header and then the cells, in which a list is written out as JSON."""
+    yield (names := list(dict.fromkeys(name for record in records for name in record)))
+    for record in records:
+        cells = map(record.get, names)
+        yield [json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells]
+
+
+def _write_text(file: Path, records: Records, separator: str) -> None:
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream, delimiter=separator).writerows(map(spreadsheet_cell, row) for row in _rows(records))
+
+
+def _write_lines(file: Path, records: Records) -> None:
+    file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+
+
+def _write_json(file: Path, records: Records) -> None:
+    file.write_text(json.dumps(records) + "\n", encoding="utf-8")
+
+
+def _write_parquet(file: Path, records: Records) -> None:
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(records)), file)
+
+
+def _write_workbook(file: Path, records: Records) -> None:
+    cells, rows = need("openpyxl.cell.cell", "excel"), list(_rows(records))
+    texts = (cell for row in rows for cell in row if isinstance(cell, str))
+    if len(records) > EXCEL_ROWS or any(len(text) > EXCEL_CHARACTERS for text in texts):
+        raise InputError(f"Excel holds {EXCEL_ROWS:,} rows and {EXCEL_CHARACTERS:,} characters a cell. Write a .csv.")
+    sheet = (workbook := need("openpyxl", "excel").Workbook(write_only=True)).create_sheet()
+
+    def as_text(value: str) -> Any:
+        cell = cells.WriteOnlyCell(sheet, cells.ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", value))
+        cell.data_type = "s"  # never a formula
+        return cell
+
+    for row in rows:
+        sheet.append([as_text(value) if isinstance(value, str) else value for value in row])
+    workbook.save(file)
+
+
+WRITERS: dict[str, Callable[[Path, Records], None]] = {
+    "csv": partial(_write_text, separator=","),
+    "tsv": partial(_write_text, separator="\t"),
+    "xlsx": _write_workbook,
+    "parquet": _write_parquet,
+    "jsonl": _write_lines,
+    "ndjson": _write_lines,
+    "json": _write_json,
+}
+
+
+def format_of(file: StrPath) -> str:
+    return Path(file).suffix.lower().removeprefix(".")
+
+
+def check_table_name(file: StrPath | None) -> None:
+    if file is not None and format_of(file) not in WRITERS:
+        raise InputError(f"Cannot tell how to write {file}. End its name in one of .{', .'.join(WRITERS)}.")
+    if file is not None and format_of(file) == "xlsx":
+        need("openpyxl", "excel")
+
+
+def write_table(file: StrPath, records: Records, format: str | None = None) -> None:
+    with whole_file(file) as draft:
+        WRITERS[format or format_of(file)](draft, records)

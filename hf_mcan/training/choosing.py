@@ -1,0 +1,119 @@
+"""From the flags and the data to a run's preset, recipe and frozen parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ..features.joining import QuestionReader
+from ..features.opening import encoder_settings_of
+from ..models.modeling_vqa import VQAForAnswering
+from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder, differ
+from ..processing.grounder import Grounder
+from ..processing.processor import MCANProcessor
+from ..questions.taught import teacher_of
+from ..saving.history import History, public_names, weights_digest
+from ..saving.loading import load_model
+from ..saving.seen import Seen
+from ..support.devices import Device
+from ..support.errors import InputError
+from ..support.files import StrPath
+from .families import family_of
+from .presets import DEFAULT_PRESET, FAST, PRESETS
+from .recipe import NO_ENCODER, Recipe
+from .recipes import LARGE_DATA_QUESTIONS, SMALL_DATA, are_foreign, choose_recipe
+from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
+
+
+@dataclass
+class Parent:
+    """The saved model that a run fine-tunes."""
+
+    model: VQAForAnswering
+    processor: MCANProcessor
+    seen: Seen
+    lineage: list[dict[str, Any]]  # its ancestors, and then itself
+    question_encoder: str | None
+    teachers: dict[str, int]
+
+    @classmethod
+    def load(cls, source: StrPath) -> Self:
+        model, processor = load_model(source)
+        history, seen = History.of(model, source), Seen.load(source)
+        itself: dict[str, Any] = {"name": public_names(source)[0], "weights": weights_digest(model)}
+        if history is None:
+            return cls(model, processor, replace(seen, is_complete=False), [itself], None, {})
+        itself |= {"data": history.data, "questions": history.questions}
+        return cls(model, processor, seen, [*history.ancestors, itself], history.question_encoder, history.teachers)
+
+
+def default_preset(examples: Any, has_own_parts: bool) -> tuple[str, str]:
+    """The preset, and why."""
+    labellers = examples["labelled_by"][:] if "labelled_by" in examples.column_names else []
+    taught = sum(teacher_of(one) is not None for one in labellers)
+    reasons = {
+        "the encoders, the features or the recipe were named": has_own_parts,
+        "the data is large": len(examples) >= LARGE_DATA_QUESTIONS,
+        "BLIP-VQA reads English alone": are_foreign(texts := examples["question"][:]),
+        "a teacher has answered the same few questions for many pictures": taught > 100 * len(set(texts)),
+    }
+    return next(((FAST, f", since {why}") for why, holds in reasons.items() if holds), (DEFAULT_PRESET, ""))
+
+
+@dataclass
+class Wishes:
+    """What the user asked for, which becomes a recipe once the data is known."""
+
+    recipe: str | None
+    model: str | None
+    preset: str
+    changes: dict[str, Any]
+    parent: Parent | None
+    encoder: ImageEncoder | None
+    is_default_encoder: bool
+    has_glove: bool
+    earlier_plan: dict[str, Any]
+
+    def recipe_for(self, texts: Sequence[str], images: int, has_grid: bool, has_choices: bool) -> Recipe:
+        if parent := self.parent:
+            base = choose_recipe(self.recipe, self.model or family_of(parent.model), texts, images, self.preset)
+            chosen = fine_tuning_recipe(base, self.changes, parent.model, parent.processor)
+        else:
+            base, preset = choose_recipe(self.recipe, self.model, texts, images, self.preset), PRESETS[self.preset]
+            base = replace(base, grounder=preset.grounder, grounder_size=preset.grounder_size)
+            base.half_encoders = self.is_default_encoder
+            base.config = base.config | ({"loss": "ce"} if has_choices and base.name == SMALL_DATA else {})
+            has_tower = bool(self.encoder and self.encoder.has_text_tower)
+            chosen = fitting_recipe(base, self.changes, has_tower, self.has_glove, has_grid)
+        return resumed_recipe(chosen, self.changes, self.earlier_plan)
+
+    def frozen_parts(
+        self, recipe: Recipe, has_features: bool, device: Device
+    ) -> tuple[ImageEncoder | None, Grounder | None]:
+        if self.parent:
+            return self.parent.processor.to(device).encoder, self.parent.processor.grounder
+        if self.encoder is None or has_features:
+            if recipe.tuned_blocks or recipe.grounder != NO_ENCODER:
+                raise InputError("tuned_blocks and a grounder need the pictures themselves. Leave out --features.")
+            return self.encoder and self.encoder.to(device), None
+        encoder = self.encoder.with_tuned_blocks(recipe.tuned_blocks).in_half(recipe.half_encoders).to(device)
+        if recipe.grounder == NO_ENCODER:
+            return encoder, None
+        grounder = Grounder.from_name(recipe.grounder, image_size=recipe.grounder_size)
+        return encoder, grounder.in_half(recipe.half_encoders).to(device)
+
+
+def choose_encoder(
+    reader: QuestionReader, name: StrPath | None, grid: int | None, size: int | None
+) -> ImageEncoder | None:
+    """The encoder that the model will carry. For ready-made features, the one that made them, if that is known."""
+    if reader.features is None:
+        return ImageEncoder.from_name(str(name or DEFAULT_ENCODER), grid, size)
+    maker = ImageEncoder(**settings) if (settings := encoder_settings_of(reader.features)) else None
+    if name is None and grid is None and size is None:
+        return maker
+    if maker is None:
+        raise InputError("The features come from feature files, so --encoder, --grid and --image-size do not apply.")
+    asked = ImageEncoder.from_name(str(name or maker.name), grid or maker.grid, size or maker.image_size)
+    if differ(asked.identity, maker.identity):
+        raise InputError(f"The features come from {maker.identity}, not from {asked.identity}.")
+    return asked.in_half(maker.half)

@@ -1,0 +1,72 @@
+"""Questions that offer their own choices."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import QUICK, VARIANTS, WIDTH, make_encoder, tiny_model, tiny_processor, write_table
+from transformers import pipeline
+
+import hf_mcan
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_any_choices_are_scored_whatever_their_order(name):
+    model = tiny_model(name, id2label=dict(enumerate(f"w{n}" for n in range(7))))
+    vqa = pipeline("vqa", model=model, processor=tiny_processor())
+    regions = hf_mcan.Regions(torch.randn(3, WIDTH), [[0, 0, 1, 1]] * 3)
+    before = vqa(regions, "w1 w2", top_k=None)
+    first, *rest = (
+        vqa(regions, "w1 w2", candidate_labels=one) for one in itertools.permutations(["W3", "w9 w4", "w12"])
+    )
+    assert {one["answer"] for one in first} == {"W3", "w9 w4", "w12"} and all(one == first for one in rest)
+    assert sum(one["score"] for one in first) == pytest.approx(1)
+    mixed = vqa([{"image": regions, "question": "w1 w2", "choices": own} for own in (["w12", "w1"], None)], top_k=None)
+    assert [one["answer"] for one in mixed[1]] == [one["answer"] for one in before] and model.config.num_labels == 7
+
+
+def test_an_unseen_choice_is_judged_by_the_answers_that_read_like_it(shapes, encoder, text_encoder, picture, cli):
+    hf_mcan.train(
+        shapes / "train.csv", "model", encoder=encoder, **QUICK | {"epochs": 15, "text_encoder": text_encoder}
+    )
+    for colour in ("red", "blue"):
+        command = (
+            f"ask model {picture.replace('red', colour)} 'What colour is it?' --choice 'red red' --choice 'blue blue'"
+        )
+        assert cli(command)[1].splitlines()[0].endswith(f"{colour} {colour}")
+
+
+def test_a_sheet_of_choices_is_learnt_by_text_and_not_by_letter(shapes, tmp_path):
+    def sheet(split, orders):
+        rows = [row for row in hf_mcan.load_examples(shapes / f"{split}.csv") if row["answer_type"] == "open"]
+        keyed = [
+            {"image": row["image"], "question": row["question"], "answer": "ABC"[order.index(row["answer"])]}
+            | dict(zip("ABC", order, strict=True))
+            for row, order in zip(rows, itertools.cycle(orders))
+        ]
+        return write_table(tmp_path / f"{split}.csv", keyed)
+
+    encoder = make_encoder("both", tmp_path / "encoder")
+    record = hf_mcan.train(
+        sheet("train", [["red", "green", "blue"]]), tmp_path / "model", encoder=encoder, **QUICK | {"epochs": 20}
+    )
+    scores = hf_mcan.evaluate(tmp_path / "model", sheet("test", [["blue", "red", "green"]]))
+    assert record["plan"]["config"]["loss"] == "ce" and (scores["accuracy"], scores["by_chance"]) == (100, 33.33)
+    rows = [{"image": str(shapes / "images/test-red-0.png"), "question": "q", "choices": ["pink", "Red"]}]
+    [record] = hf_mcan.predict(tmp_path / "model", write_table(tmp_path / "new.jsonl", rows), top_k=5)
+    assert {one["answer"] for one in record["top_k"]} == {"pink", "Red"}
+
+
+def test_a_folder_is_answered_and_a_doubtful_answer_withheld(trained, shapes, picture, cli):
+    assert (
+        cli(
+            f"predict {trained} {shapes}/images -q 'What colour is it? [red|blue]' -q Why --threshold 0.99999 -o a.csv"
+        )[0]
+        == 0
+    )
+    rows = hf_mcan.load_examples("a.csv")
+    assert len(rows) == 96 and rows[0]["choices"] == ["red", "blue"] and rows[1]["answer"] is None
+    assert cli(f"ask {trained} {picture} Why? --threshold 0.999999")[1] == "The model does not know.\n"
+    assert [
+        one["answer"] for one in pipeline("vqa", model=str(trained))(picture, "What colour is it?", threshold=0.5)
+    ] == ["red"]
