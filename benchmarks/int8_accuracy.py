@@ -1,46 +1,29 @@
-"""A saved model's accuracy on some data, beside that of its int8 export."""
+"""A model's accuracy beside that of its int8 export: python benchmarks/int8_accuracy.py MODEL DATA"""
 
 import argparse
 import tempfile
-from pathlib import Path
-
-import torch
-from onnxruntime import InferenceSession
-from torch.utils.data import DataLoader
+from itertools import groupby
 
 import hf_mcan
-from hf_mcan.answering.answerer import Answerer
-from hf_mcan.evaluation.summary import Outcome, percent
-from hf_mcan.questions.examples import labelled
-from hf_mcan.sharing.exporting import export_network
-
-
-def int8_outcome(answerer, questions):
-    with tempfile.TemporaryDirectory() as folder:
-        export_network(
-            answerer.model,
-            file := Path(folder, "model.onnx"),
-            int8=True,
-            ends_with_whole=questions.first_regions().whole is not None,
-        )
-        session = InferenceSession(file)
-    ranked = []
-    for batch in DataLoader(questions, 64, collate_fn=hf_mcan.VQACollator(answerer.processor, None, questions.regions)):
-        batch["visual_feats"] = batch["visual_feats"].float()
-        [logits] = session.run(None, {one.name: batch[one.name].numpy() for one in session.get_inputs()})
-        ranked += answerer.model.top_answers(torch.from_numpy(logits), 1)
-    return Outcome.scored(ranked, questions)
-
+from hf_mcan.evaluation.scores import question_score
+from hf_mcan.evaluation.summary import percent
+from hf_mcan.sharing.runner import Runner
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--images")
-    parser.add_argument("--features")
-    options = vars(parser.parse_args())
-    answerer = Answerer.load(options.pop("model"))
-    questions, _ = answerer.read(options.pop("data"), options, labelled)
-    exact, int8 = Outcome.of(answerer, questions), int8_outcome(answerer, questions)
-    changed = sum(before != after for before, after in zip(exact.answers, int8.answers, strict=True))
-    print(f"fp32 {percent(exact.scores)}, int8 {percent(int8.scores)}; {changed} of {len(questions):,} answers changed")
+    options = parser.parse_args()
+    examples = hf_mcan.load_examples(options.data, images=options.images).sort("image")
+    with tempfile.TemporaryDirectory() as folder:
+        hf_mcan.export(options.model, folder, int8=True)
+        runner = Runner(folder)
+    pictures = groupby(examples, lambda row: row["image"])
+    int8 = [
+        best["answer"] for image, rows in pictures for [best] in runner(image, [row["question"] for row in rows], 1)
+    ]
+    exact = [one["answer"] for one in hf_mcan.predict(options.model, examples)]
+    before, after = (percent(list(map(question_score, answers, examples["answers"]))) for answers in (exact, int8))
+    changed = sum(one != other for one, other in zip(exact, int8, strict=True))
+    print(f"{before} becomes {after} in int8; {changed} of {len(examples):,} answers change")

@@ -41,6 +41,12 @@ def ratio(seconds, slow, fast):
     return statistics.median(theirs / ours for theirs, ours in zip(seconds[slow], seconds[fast], strict=True))
 
 
+def row(name, seconds, ours, work=None, against="padded MCAN"):
+    times = [f"{1000 * statistics.median(seconds[one]):,.0f}" for one in (ours, "baseline")]
+    rate = f"{work / statistics.median(seconds[ours]):,.0f}" if work else ""
+    return [name, against, *times, f"{ratio(seconds, 'baseline', ours):.1f}x", rate]
+
+
 def private_megabytes():
     """Resident memory that no file backs (Linux)."""
     return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

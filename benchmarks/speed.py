@@ -1,6 +1,7 @@
 """MCAN-small at batch 64 beside a padded baseline, and the pipeline beside BLIP. On a GPU, only the first, in bf16."""
 
 import argparse
+import copy
 import statistics
 import tempfile
 from pathlib import Path
@@ -8,23 +9,20 @@ from unittest import mock
 
 import numpy as np
 import torch
-from measuring import alternate, publish, ratio, sizes
+from measuring import alternate, publish, row, sizes
+from new_pictures import pipeline_rows
 from padded_mcan import REGIONS, WORDS, PaddedMCAN
-from PIL import Image
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import hf_mcan
 from hf_mcan.models import onednn
+from hf_mcan.processing.encoder import has_quick_bf16
 from hf_mcan.sharing.exporting import export_network
 
 BATCH = 64
 VQA_V2_TRAIN = 444_000
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PEER = "Salesforce/blip-vqa-base"
-SUBJECTS = ["dog", "table", "woman", "bus", "umbrella"]
-FORMS = ["What color is the {}?", "Is there a {} in the picture?", "Where is the {}?", "What is next to the {}?"]
-QUESTIONS = [form.format(subject) for form in FORMS for subject in SUBJECTS]
 
 
 def make_batches(config, count):
@@ -80,7 +78,7 @@ def int8_inference(model, batches):
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
-        export_network(model, file := Path(folder, "model.onnx"), int8=True)
+        export_network(copy.deepcopy(model), file := Path(folder, "model.onnx"), int8=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next contender
@@ -115,13 +113,13 @@ def model_rows(rounds):
     contenders["product"] = inference(lambda: product(left, right), [{}] * (rounds + 1))
     if DEVICE == "cpu":
         contenders["int8"] = int8_inference(ours, tight)
-        contenders["default"] = on_default_products(contenders["ours"])
+    if DEVICE == "cpu" and has_quick_bf16(torch.device(DEVICE)):
+        contenders["bf16"] = inference(copy.deepcopy(ours).bfloat16(), tight)
     answering = alternate(contenders, rounds)
     work = gigaflops(contenders["ours"], 1)
     rows = [row("Inference", answering, "ours", work)]
-    if DEVICE == "cpu":
-        rows.append(row("Inference, on the baseline's matrix library", answering, "default", work))
-        rows.append(row("Inference, int8 in ONNX Runtime", answering, "int8"))
+    others = {"bf16": "Inference, bf16", "int8": "Inference, int8 in ONNX Runtime"}
+    rows += [row(name, answering, key) for key, name in others.items() if key in answering]
 
     targets = (torch.rand(BATCH, config.num_labels, device=DEVICE) < 1e-3).float()
     contenders = {
@@ -138,59 +136,11 @@ def model_rows(rounds):
     return rows, note
 
 
-def row(name, seconds, ours, work=None, against="padded MCAN"):
-    times = [f"{1000 * statistics.median(seconds[one]):,.0f}" for one in (ours, "baseline")]
-    rate = f"{work / statistics.median(seconds[ours]):,.0f}" if work else ""
-    return [name, against, *times, f"{ratio(seconds, 'baseline', ours):.1f}x", rate]
-
-
-def default_model(folder, pictures):
-    """What `train` makes with no flags. Its weights do not change its speed, so it is not trained."""
-    from datasets import Dataset
-
-    rows = [
-        {"image": pictures[n % 2], "question": question, "answer": SUBJECTS[n % 5]}
-        for n, question in enumerate(QUESTIONS)
-    ]
-    hf_mcan.train(Dataset.from_list(rows), folder, epochs=0)
-    return folder
-
-
-def pipeline_rows(rounds):
-    from transformers import BlipForQuestionAnswering, BlipProcessor, pipeline
-
-    random = np.random.default_rng(0)
-    pictures = [
-        Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize((640, 480))
-        for _ in range(rounds + 1)
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        vqa = pipeline("visual-question-answering", model=default_model(folder, pictures))
-    blip, processor = BlipForQuestionAnswering.from_pretrained(PEER).eval(), BlipProcessor.from_pretrained(PEER)
-
-    def ask_blip(picture, questions):
-        blip.generate(
-            **processor([picture] * len(questions), questions, padding=True, return_tensors="pt"), max_new_tokens=10
-        )
-
-    def compare(name, questions, rounds):
-        contenders = {
-            "baseline": lambda turn: ask_blip(pictures[turn], questions),
-            "ours": lambda turn: vqa(pictures[turn], questions),
-        }
-        return row(name, alternate(contenders, rounds), "ours", against="BLIP")
-
-    return [
-        compare("One question on a new picture", QUESTIONS[:1], rounds),
-        compare("20 questions on a new picture", QUESTIONS, 1),
-    ]
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=4)
     rounds = parser.parse_args().rounds
     torch.manual_seed(0)
     rows, note = model_rows(rounds)
     header = ["Work", "Against", "Ours (ms)", "Theirs (ms)", "Speed-up", "Our GFLOP/s"]
-    publish(f"speed-{DEVICE}", header, rows + (pipeline_rows(rounds // 2) if DEVICE == "cpu" else []), note)
+    publish(f"speed-{DEVICE}", header, rows + (pipeline_rows(rounds) if DEVICE == "cpu" else []), note)

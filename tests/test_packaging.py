@@ -1,5 +1,6 @@
 """The package as a user installs it, and the scripts in examples/."""
 
+import json
 import os
 import runpy
 import shutil
@@ -52,8 +53,13 @@ def test_the_ablations_example(example, tmp_path, monkeypatch):
     from hf_mcan_cli.app import app
 
     monkeypatch.setattr(subprocess, "call", lambda command: app(list(map(str, command[3:])), standalone_mode=False))
+    monkeypatch.syspath_prepend(ROOT / "examples")
     task = feature_task(tmp_path, images=4)
     (vectors := tmp_path / "glove.txt").write_text("which 1 2 3\none 3 2 1\n")
     data = [task["data"], "--eval", task["data"], "--features", task["features"], "--output", tmp_path / "out"]
-    quick = ["--seeds", 1, "--epochs", 1, "--text-encoder", "none", "--set", "hidden_size=8"]
-    assert example("ablations.py", *data, *quick, "--vectors", vectors).count("| mcan:") == 11 + 3
+    quick = ["--seeds", 1, "--epochs", 0, "--text-encoder", "none", "--set", "hidden_size=8"]
+    assert example("ablations.py", *data, *quick, "--vectors", vectors).count("| hiecoatt") == 2 * 7
+    assert [len(json.loads((tmp_path / "out" / name / "results.json").read_text())) for name in ("mcan", "glove")] == [
+        11,
+        5,
+    ]

@@ -11,6 +11,8 @@ class DCNConfig(VQAConfig):
         lstm_size: Units in each direction. The word vectors and LSTM outputs are projected to `hidden_size` unless
             their widths already add up to it.
         num_null_slots: Learned items on each side that let an item attend to nothing.
+        region_scale: The length of each projected region. At the paper's 1 the words, which are far longer, drown them
+            for thousands of steps.
     """
 
     model_type = "dcn"

@@ -4,7 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from ..models.labels import label_key
 from .references import References, Votes
+
+OPEN_ENDED = 0.15
+
+
+def is_open_ended(answers: Sequence[str], choices: Sequence[Any]) -> bool:
+    """Whether many new questions will have an answer that these do not, by Good and Turing's estimate."""
+    counts = Counter(label_key(answer) for answer, own in zip(answers, choices, strict=True) if not own)
+    return sum(count == 1 for count in counts.values()) > OPEN_ENDED * (len(answers) + 1)
 
 
 class AnswerList:

@@ -40,7 +40,7 @@ AXES = {
     "visual_feats": ("batch", "regions"),
     "visual_attention_mask": ("batch", "regions"),
     "visual_pos": ("batch", "regions"),
-    "grounded_feats": ("batch",),
+    "grounded_feats": ("readings",),
     "pixels": ("batch",),
 }
 
@@ -54,7 +54,10 @@ class _Logits(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
-        return self.model(**dict(zip(AXES, inputs, strict=False)), whole_region=whole, return_dict=True).logits
+        named = dict(zip(AXES, inputs, strict=False))
+        if (readings := named.get("grounded_feats")) is not None:  # its default is one row, for all the questions
+            named["grounded_feats"] = readings[torch.arange(inputs[0].shape[0]).clamp(max=readings.shape[0] - 1)]
+        return self.model(**named, whole_region=whole, return_dict=True).logits
 
 
 class _WholeEncoder(nn.Module):

@@ -1,7 +1,6 @@
 """The model that a run starts from."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from ..features.grounding import reading_key
 from ..features.joining import Questions
 from ..models.answer_text import NEED_TEXT_TOWER
 from ..models.choices import add_answers
-from ..models.labels import label_key
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
@@ -23,7 +21,7 @@ from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..processing.text_models import load_text_model
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
-from ..questions.answer_list import AnswerList
+from ..questions.answer_list import AnswerList, is_open_ended
 from ..questions.references import References
 from ..support.errors import InputError, listing
 from ..support.files import StrPath
@@ -35,8 +33,8 @@ from .tuned_blocks import TunedBlocks
 
 FEATURE_FILES = "ready-made feature files"
 SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
-# Where the labels will miss over this share of the answers, the grounder's likeliest ones join the list.
-OPEN_ENDED, PROPOSED_ANSWERS = 0.15, 400
+PROPOSED_ANSWERS = 400  # the grounder's likeliest, which join the list where the labels are open-ended
+EVIDENCE = 1  # the count at which labels weigh as much as the grounder's habits
 
 
 @dataclass
@@ -57,7 +55,7 @@ def new_model(
     if not answers.names:
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
     proposed = []
-    if grounder is not None and _unseen_share(questions) > OPEN_ENDED:
+    if grounder is not None and is_open_ended(questions.columns["answer"], questions.choices):
         proposed = grounder.likely_answers(_sample_readings(questions), PROPOSED_ANSWERS)
         answers.extend([References(proposed)])
     tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
@@ -98,7 +96,7 @@ def new_model(
         if model.grounded_prior is not None:
             model.grounded_prior.set_answers(table, _sample_readings(training))
         if recipe.start_from_frequencies:
-            _start_from_frequencies(model, answers, training, _unseen_share(training) * bool(proposed))
+            _start_from_frequencies(model, answers, training, leans=bool(proposed))
         return model
 
     return Blueprint(build, processor, set(answers.targets(References(proposed))))
@@ -107,13 +105,6 @@ def new_model(
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
     answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
     answers.extend(map(References, filter(None, questions.columns.get("choices", []))))
-
-
-def _unseen_share(questions: Questions) -> float:
-    """Of new open questions, how many will have an answer that these do not. It is Good and Turing's estimate."""
-    pairs = zip(questions.columns["answer"], questions.choices, strict=True)
-    counts = Counter(label_key(answer) for answer, choices in pairs if not choices)
-    return sum(count == 1 for count in counts.values()) / (len(questions) + 1)
 
 
 def _copied(config: Any, blind: bool) -> Any:
@@ -159,17 +150,19 @@ def _standardize(model: VQAForAnswering, features: Tensor) -> None:
 
 
 @torch.no_grad()
-def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions, unseen: float) -> None:
-    """The share `unseen` goes by the grounder's habits. Multiple choice is not counted, since offers skew it."""
-    leans = unseen > 0 and model.grounded_prior is not None
-    counts = np.full(len(answers.names), 1e-3 if leans else 0.5)
+def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions, leans: bool) -> None:
+    """If it `leans`, the model starts as its grounder, moved by how far each answer's count is from what that expects.
+
+    Multiple choice is not counted: how often a choice is offered says nothing of whether it is right.
+    """
+    counts = torch.zeros(len(answers.names), dtype=torch.float64)
     for references, choices in zip(training.columns["answers"], training.choices, strict=True):
         for index, share in {} if choices else answers.targets(references, shares=True).items():
-            counts[index] += share
-    shares = torch.from_numpy(counts / counts.sum())
+            counts.numpy()[index] += share
+    shares = (counts + 0.5) / (counts + 0.5).sum()
     if leans and (prior := model.grounded_prior):
-        shares = (1 - unseen) * shares + unseen * prior.usual.softmax(0)
-        prior.trust.lerp_(torch.ones(1), min(2 * unseen, 1))
+        shares = (usual := prior.usual.exp()) * (counts + EVIDENCE) / (len(training) * usual + EVIDENCE)
+        prior.trust.fill_(1)
     model.classifier.bias.copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
     if not isinstance(model.classifier, WeightNormLinear):
         model.classifier.weight.zero_()  # a rare answer would keep its random start

@@ -1,8 +1,10 @@
 """From the flags and the data to a run's preset, recipe and frozen parts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from typing import Any, Self
+
+import torch
 
 from ..features.joining import QuestionReader
 from ..features.opening import encoder_settings_of
@@ -10,17 +12,21 @@ from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder, differ
 from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
+from ..questions.answer_list import is_open_ended
+from ..questions.overview import counts_of
 from ..questions.taught import teacher_of
 from ..saving.history import History, public_names, weights_digest
 from ..saving.loading import load_model
 from ..saving.seen import Seen
-from ..support.devices import Device
-from ..support.errors import InputError
+from ..support.errors import InputError, check_choice
 from ..support.files import StrPath
+from ..support.runtime import logger
+from .estimate import duration, encoding_seconds, fitting_seconds
 from .families import family_of
+from .holdout import fit_count
 from .presets import DEFAULT_PRESET, FAST, PRESETS
 from .recipe import NO_ENCODER, Recipe
-from .recipes import LARGE_DATA_QUESTIONS, SMALL_DATA, are_foreign, choose_recipe
+from .recipes import LARGE_DATA_QUESTIONS, SMALL_DATA, are_foreign, choose_recipe, gentler
 from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
 
 
@@ -63,39 +69,69 @@ def default_preset(examples: Any, has_own_parts: bool) -> tuple[str, str]:
 class Wishes:
     """What the user asked for, which becomes a recipe once the data is known."""
 
+    examples: InitVar[Any]
+    reader: QuestionReader
+    earlier_plan: dict[str, Any]
+    parent: Parent | None
     recipe: str | None
     model: str | None
-    preset: str
+    named_preset: str | None
+    named_encoder: StrPath | None
+    glove: StrPath | None
     changes: dict[str, Any]
-    parent: Parent | None
-    encoder: ImageEncoder | None
-    is_default_encoder: bool
-    has_glove: bool
-    earlier_plan: dict[str, Any]
 
-    def recipe_for(self, texts: Sequence[str], images: int, has_grid: bool, has_choices: bool) -> Recipe:
+    def __post_init__(self, examples: Any) -> None:
+        self.has_features = self.reader.features is not None
+        self.texts, self.counts, answers = examples["question"][:], counts_of(examples), examples["answer"][:]
+        choices = examples["choices"][:] if self.counts["multiple_choice"] else [None] * len(answers)
+        self.is_open_ended = is_open_ended(answers, choices)
+        named = (self.parent, self.named_encoder, self.changes.get("text_encoder"), self.has_features)
+        self.preset, self.why = default_preset(examples, any(named) or self.recipe not in (None, SMALL_DATA))
+        if self.named_preset or self.earlier_plan:
+            self.preset, self.why = self.named_preset or self.earlier_plan.get("preset", FAST), ""
+        check_choice(self.preset, PRESETS, "preset")
+
+    def recipe_for(self, texts: Sequence[str], images: int, encoder: ImageEncoder | None, has_grid: bool) -> Recipe:
         if parent := self.parent:
             base = choose_recipe(self.recipe, self.model or family_of(parent.model), texts, images, self.preset)
             chosen = fine_tuning_recipe(base, self.changes, parent.model, parent.processor)
         else:
             base, preset = choose_recipe(self.recipe, self.model, texts, images, self.preset), PRESETS[self.preset]
             base = replace(base, grounder=preset.grounder, grounder_size=preset.grounder_size)
-            base.half_encoders = self.is_default_encoder
-            base.config = base.config | ({"loss": "ce"} if has_choices and base.name == SMALL_DATA else {})
-            has_tower = bool(self.encoder and self.encoder.has_text_tower)
-            chosen = fitting_recipe(base, self.changes, has_tower, self.has_glove, has_grid)
+            base.half_encoders = self.named_encoder is None and not self.has_features
+            if base.name == SMALL_DATA and 2 * self.counts["multiple_choice"] > self.counts["questions"]:
+                base.config = base.config | {"loss": "ce"}
+            if base.name == SMALL_DATA and self.is_open_ended and base.grounder != NO_ENCODER:
+                base = gentler(base, len(texts))
+            has_tower = bool(encoder and encoder.has_text_tower)
+            chosen = fitting_recipe(base, self.changes, has_tower, bool(self.glove), has_grid)
         return resumed_recipe(chosen, self.changes, self.earlier_plan)
 
-    def frozen_parts(
-        self, recipe: Recipe, has_features: bool, device: Device
+    def announce(
+        self, encoder: ImageEncoder | None, has_eval: bool, device: torch.device
+    ) -> tuple[Recipe, ImageEncoder | None, Grounder | None]:
+        """The likely recipe and its frozen parts. A bad setting is refused here, before anything is encoded."""
+        pictures, questions = self.counts["pictures"], self.counts["questions"]
+        recipe = self.recipe_for(self.texts, pictures, encoder, has_grid=False)
+        encoder, grounder = self._frozen_parts(recipe, encoder, device)
+        seconds = fitting_seconds(recipe, questions, fit_count(recipe, questions, has_eval), device)
+        times = f"Training takes {duration(seconds)}"
+        if not self.has_features:
+            times += f". Encoding, if nothing is cached, takes {duration(encoding_seconds(encoder, grounder, pictures, questions))}"
+        chosen = "Fine-tuning" if self.parent else f"Preset {self.preset}{self.why}: {PRESETS[self.preset].summary}"
+        logger.info(f"{chosen}.\n{times}.")
+        return recipe, encoder, grounder
+
+    def _frozen_parts(
+        self, recipe: Recipe, encoder: ImageEncoder | None, device: torch.device
     ) -> tuple[ImageEncoder | None, Grounder | None]:
         if self.parent:
             return self.parent.processor.to(device).encoder, self.parent.processor.grounder
-        if self.encoder is None or has_features:
+        if encoder is None or self.has_features:
             if recipe.tuned_blocks or recipe.grounder != NO_ENCODER:
                 raise InputError("tuned_blocks and a grounder need the pictures themselves. Leave out --features.")
-            return self.encoder and self.encoder.to(device), None
-        encoder = self.encoder.with_tuned_blocks(recipe.tuned_blocks).in_half(recipe.half_encoders).to(device)
+            return encoder and encoder.to(device), None
+        encoder = encoder.with_tuned_blocks(recipe.tuned_blocks).in_half(recipe.half_encoders).to(device)
         if recipe.grounder == NO_ENCODER:
             return encoder, None
         grounder = Grounder.from_name(recipe.grounder, image_size=recipe.grounder_size)

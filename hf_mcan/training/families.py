@@ -96,8 +96,9 @@ register_family(
     Family(
         DCNForVisualQuestionAnswering,
         sizes={"hidden_size": 1, "lstm_size": 0.5},
-        small_data={"num_hidden_layers": 1, "dropout": 0.1},
+        small_data={"num_hidden_layers": 1, "dropout": 0.1, "region_scale": 11},
         paper="dcn",
+        rate=2,
     ),
 )
 for _name in ("mfb", "mfh"):

@@ -90,7 +90,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         SMALL_DATA,
         model,
         FAMILIES[model].config_at(width) | shared,
-        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS, preset.most_epochs),
+        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
         learning_rate=small_data_rate(model, width),
@@ -108,6 +108,13 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         question_only=True,
         stop_early=True,
         rehearsal=32,
+    )
+
+
+def gentler(recipe: Recipe, questions: int) -> Recipe:
+    """For a model that starts as its grounder, which a few labels should move only a little."""
+    return replace(
+        recipe, epochs=min(recipe.epochs, 10), learning_rate=recipe.learning_rate * min(max(questions / 2000, 0.15), 1)
     )
 
 

@@ -11,23 +11,19 @@ from ..answering.answerer import Answerer
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..processing.encoder import ImageEncoder
 from ..questions.examples import labelled
-from ..questions.overview import counts_of
 from ..saving.history import RECORD, History, public_names, weights_digest
 from ..saving.seen import Seen, overlap_of
 from ..saving.writing import check_replaceable, model_files, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
-from ..support.errors import InputError, check_choice
+from ..support.errors import InputError
 from ..support.files import StrPath, write_json
 from ..support.outputs import claimed
 from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .building import grown_model, new_model
-from .choosing import Parent, Wishes, choose_encoder, default_preset
-from .estimate import duration, encoding_seconds, fitting_seconds
-from .holdout import Fold, fit_count, hold_out
+from .choosing import Parent, Wishes, choose_encoder
+from .holdout import Fold, hold_out
 from .plots import plot_curves
-from .presets import FAST, PRESETS
 from .recipe import NO_ENCODER, Recipe
-from .recipes import SMALL_DATA
 from .rehearsal import Rehearsal, remember
 from .run_folder import RunFolder
 from .stages import fit_stages
@@ -83,7 +79,6 @@ def train(
     """
     device = choose_device(device)
     precision = training_precision(device)
-    check_choice(preset or FAST, PRESETS, "preset")
     with claimed(output):
         folder = RunFolder(output, resume, overwrite)
         parent = Parent.load(from_model) if from_model else None
@@ -100,30 +95,16 @@ def train(
         words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
         flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
         changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
-        has_features, earlier, why = reader.features is not None, folder.earlier_plan(), ""
-        if preset is None and earlier:
-            preset = earlier.get("preset", FAST)
-        elif preset is None:
-            named = (parent, encoder, changes.get("text_encoder"), has_features, recipe not in (None, SMALL_DATA))
-            preset, why = default_preset(examples, any(named))
+        wishes = Wishes(examples, reader, folder.earlier_plan(), parent, recipe, model, preset, encoder, glove, changes)
         image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
-        is_default = encoder is None and not has_features
-        wishes = Wishes(recipe, model, preset, changes, parent, image_encoder, is_default, bool(glove), earlier)
-
-        # A bad setting is refused here, before anything is encoded.
-        counts = counts_of(examples)
-        has_choices = 2 * counts["multiple_choice"] > counts["questions"]
-        likely = wishes.recipe_for(examples["question"][:], counts["pictures"], False, has_choices)
-        image_encoder, grounder = parts = wishes.frozen_parts(likely, has_features, device)
-        fits = fit_count(likely, counts["questions"], eval is not None)
-        logger.info(_forecast(wishes, why, likely, () if has_features else parts, counts, fits, device))
+        likely, image_encoder, grounder = wishes.announce(image_encoder, eval is not None, device)
 
         questions = without_overruled(reader.join(examples, image_encoder, grounder))
         rehearsal = Rehearsal.of(from_model, questions) if from_model and likely.rehearsal else None
         has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
         sized_to = rehearsal.mixed_into(questions) if rehearsal else questions
         chosen = wishes.recipe_for(
-            sized_to.columns["question"], len(set(sized_to.columns["image_id"])), has_grid, has_choices
+            sized_to.columns["question"], len(set(sized_to.columns["image_id"])), image_encoder, has_grid
         )
         chosen = rehearsal.fit_recipe(chosen, changes, questions) if rehearsal else chosen
         _check_region_limit(chosen, questions, image_encoder)
@@ -139,7 +120,7 @@ def train(
         overlap = overlap_of(scored)
         if 2 * (overlap["seen_in_training"] or 0) > sum(len(validation) for _, validation in scored):
             chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed) | {"preset": preset})
+        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed) | {"preset": wishes.preset})
         if folder.is_finished:
             return folder.record()
 
@@ -183,17 +164,6 @@ def train(
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
-
-
-def _forecast(
-    wishes: Wishes, why: str, recipe: Recipe, parts: tuple, counts: dict[str, int], fits: int, device: Any
-) -> str:
-    chosen = "Fine-tuning" if wishes.parent else f"Preset {wishes.preset}{why}: {PRESETS[wishes.preset].summary}"
-    times = [f"Training takes {duration(fitting_seconds(recipe, counts['questions'], fits, device))}"]
-    if any(parts):
-        seconds = encoding_seconds(parts[0], parts[1], counts["pictures"], counts["questions"])
-        times.append(f"encoding what is not cached up to {duration(seconds).removesuffix(' or less')}")
-    return f"{chosen}.\n{', and '.join(times)}."
 
 
 def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:

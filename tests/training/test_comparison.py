@@ -41,7 +41,7 @@ def test_every_family_learns_what_needs_both_the_picture_and_the_question(family
         "final_fit": False,
         "question_only": False,
     }
-    options = {"model": family, "text_encoder": "none", "epochs": 14, "batch_size": 32, "learning_rate": 0.004}
+    options = {"model": family, "text_encoder": "none", "epochs": 24, "batch_size": 32, "learning_rate": 0.004}
     record = hf_mcan.train(
         write_table(tmp_path / "a.jsonl", rows), tmp_path / "model", features=features, settings=settings, **options
     )

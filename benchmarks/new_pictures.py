@@ -1,0 +1,102 @@
+"""The rows of speed.py that start from a picture: the presets and the export beside BLIP, and encoding."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from datasets import Dataset
+from measuring import alternate, row
+from PIL import Image
+from transformers import BlipForQuestionAnswering, BlipProcessor, pipeline
+
+import hf_mcan
+from hf_mcan.features.encoding import pixels_of
+from hf_mcan.sharing.runner import Runner
+
+PEER = "Salesforce/blip-vqa-base"
+SUBJECTS = ["dog", "table", "woman", "bus", "umbrella"]
+FORMS = ["What color is the {}?", "Is there a {} in the picture?", "Where is the {}?", "What is next to the {}?"]
+QUESTIONS = [form.format(subject) for form in FORMS for subject in SUBJECTS]
+ENCODED_AT_ONCE = 8
+
+
+def photographs(folder, count):
+    random = np.random.default_rng(0)
+    for number in range(count):
+        Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize((640, 480)).save(
+            folder / f"{number}.jpg"
+        )
+    return [str(folder / f"{number}.jpg") for number in range(count)]
+
+
+def untrained(folder, picture, preset):
+    """What `train` makes. Its weights do not change its speed."""
+    rows = [{"image": picture, "question": question, "answer": SUBJECTS[n % 5]} for n, question in enumerate(QUESTIONS)]
+    hf_mcan.train(Dataset.from_list(rows), folder / preset, epochs=0, preset=preset, settings={"holdout": 0})
+    return pipeline("visual-question-answering", model=str(folder / preset))
+
+
+def blip_asker():
+    """BLIP-VQA as it is published, in fp32 at 384 pixels, but encoding a picture once for all its questions."""
+    blip, processor = BlipForQuestionAnswering.from_pretrained(PEER).eval(), BlipProcessor.from_pretrained(PEER)
+    text = blip.config.text_config
+
+    @torch.inference_mode()
+    def ask(picture, questions):
+        inputs = processor(Image.open(picture), questions, padding=True, return_tensors="pt")
+        seen = blip.vision_model(inputs.pixel_values).last_hidden_state
+        states = blip.text_encoder(
+            inputs.input_ids, inputs.attention_mask, encoder_hidden_states=seen
+        ).last_hidden_state
+        starts = torch.full((len(questions), 1), blip.decoder_start_token_id)
+        ends = {"eos_token_id": text.sep_token_id, "pad_token_id": text.pad_token_id, "max_new_tokens": 10}
+        blip.text_decoder.generate(
+            starts, encoder_hidden_states=states, encoder_attention_mask=inputs.attention_mask, **ends
+        )
+
+    return ask
+
+
+def pipeline_rows(rounds):
+    with tempfile.TemporaryDirectory() as name:
+        pictures = photographs(folder := Path(name), max(rounds + 1, ENCODED_AT_ONCE))
+        askers = {preset: untrained(folder, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
+        exact = askers["fast, in fp32"] = pipeline("visual-question-answering", model=str(folder / "fast"))
+        exact.processor.encoder = exact.processor.encoder.in_half(False)
+        hf_mcan.export(folder / "fast", folder / "exported", int8=True)
+        askers["fast, exported in int8"], blip = Runner(folder / "exported"), blip_asker()
+
+        def against_blip(work, questions, names, rounds):
+            calls = {"baseline": blip} | {name: askers[name] for name in names}
+            seconds = alternate(
+                {name: lambda turn, ask=ask: ask(pictures[turn], questions) for name, ask in calls.items()}, rounds
+            )
+            return [row(f"{work}: {name}", seconds, name, against="BLIP") for name in names]
+
+        def encoding(encoder):
+            return lambda turn: list(encoder.encode(pixels_of(one, encoder) for one in pictures[:ENCODED_AT_ONCE]))
+
+        def command(*words):
+            return lambda turn: subprocess.run(
+                [sys.executable, *words, pictures[0], QUESTIONS[0]], check=True, capture_output=True
+            )
+
+        encoded = alternate(
+            {"baseline": encoding(exact.processor.encoder), "ours": encoding(askers["fast"].processor.encoder)}, rounds
+        )
+        started = alternate(
+            {
+                "baseline": command("-m", "hf_mcan", "ask", folder / "fast"),
+                "ours": command(folder / "exported/runner.py"),
+            },
+            1,
+        )
+        return [
+            *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), rounds),
+            *against_blip("20 questions on a new picture", QUESTIONS, ["fast", "balanced"], 2),
+            row(f"Encoding {ENCODED_AT_ONCE} photographs", encoded, "ours", against="the encoder in fp32"),
+            row("From launch to the first answer: runner.py", started, "ours", against="hf-mcan ask"),
+        ]
