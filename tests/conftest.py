@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shlex
@@ -19,6 +20,15 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# With pytest's handlers on this logger, torch would describe every step of each compilation and export.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """`Trainer` collects garbage for every fit, and would search all the libraries' objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Runs one of these jobs under a launcher, and writes down what it gave in this process."""
 
+import gc
 import json
 import os
 import sys
@@ -35,15 +36,20 @@ def draws_and_patience(folder, options):
             draws.append(torch.rand(()).item())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note_draw):
-        hf_mcan.train(**options, output=folder / "model", text_encoder="none", epochs=1)
+        hf_mcan.train(**options, output=folder / "model", text_encoder="none", epochs=1, settings={"holdout": 0})
     backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
     return {"draws": draws, "patience": backend.options._timeout.total_seconds()}
 
 
 def every_family(folder, task):
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    first = draws_and_patience(folder, task)
+    gc.freeze()
     types = {name: go_through_it_all(name, task, folder / name, workers=1)[1] for name in hf_mcan.FAMILIES}
-    return {"world_size": torch.distributed.get_world_size()} | {name: torch.bfloat16 in types[name] for name in types}
+    return first | {
+        "world_size": torch.distributed.get_world_size(),
+        "in_bf16": [name for name in types if torch.bfloat16 in types[name]],
+    }
 
 
 job, folder, options = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])

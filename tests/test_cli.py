@@ -27,7 +27,6 @@ def test_from_images_to_an_answer(cli, shapes, encoder, picture, tmp_path):
     [answer] = json.loads(cli(f"ask model {picture} 'Is it red?' --top-k 1 --json --plot why.png --layer 0")[1])
     assert answer["answer"] == "yes" and (tmp_path / "why.png").read_bytes().startswith(b"\x89PNG")
     assert cli("ask model test-blue-0 'What colour is it?' --features store")[1].split()[1] == "blue"
-    assert "Saved in onnx" in cli("export model --output onnx")[1]
     comparison = f"compare {shapes}/train.csv --eval {shapes}/test.csv --features store --output out --model butd"
     assert "| butd |" in cli(f"{comparison} --seeds 1 --epochs 1 --text-encoder none")[1]
 

@@ -196,7 +196,7 @@ class ImageEncoder:
     def has_text_tower(self) -> bool:
         if self.backbone.text_tower is None:
             return False
-        return not self.is_local or (self._folder() / "tokenizer_config.json").exists()
+        return not self.is_local or Path(self._folder() if self._where else self.name, "tokenizer_config.json").exists()
 
     def text_vectors(self, prompts: list[str]) -> Iterator[Tensor]:
         if self._tower is None:

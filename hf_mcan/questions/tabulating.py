@@ -109,7 +109,7 @@ def _resolve_choices(table: dict[str, list], source: Source, plan: Plan) -> None
     if keyed:
         is_position = name_key(source.roles.get("answer", "")) in POSITION_NAMES
         kinds = [source.choice_key] if source.choice_key else ["from-0", "from-1"] if is_position else list(KEYS)
-        kinds = ["text"] if "labelled_by" in source.roles and not source.choice_key else kinds
+        kinds = ["text"] if "teacher_answers" in source.roles and not source.choice_key else kinds
         numbers = [int(column[-1]) for column in plan.choice_columns[:1] if column[-1] in "01"]
         first = numbers[0] if numbers else None if plan.choice_columns else 0
         numbered = [(source.rows[place], *one) for place, one in keyed.items()]

@@ -117,7 +117,8 @@ class Wishes:
         seconds = fitting_seconds(recipe, questions, fit_count(recipe, questions, has_eval), device)
         times = f"Training takes {duration(seconds)}"
         if not self.has_features:
-            times += f". Encoding, if nothing is cached, takes {duration(encoding_seconds(encoder, grounder, pictures, questions))}"
+            seconds = encoding_seconds(encoder, grounder, pictures, questions)
+            times += f". Encoding, if nothing is cached, takes {duration(seconds)}"
         chosen = "Fine-tuning" if self.parent else f"Preset {self.preset}{self.why}: {PRESETS[self.preset].summary}"
         logger.info(f"{chosen}.\n{times}.")
         return recipe, encoder, grounder

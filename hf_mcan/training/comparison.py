@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from .. import models as models_package
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome
 from ..features.cache import digest_of
 from ..features.joining import DataOptions, QuestionReader, Questions
+from ..models import modeling_vqa
 from ..models.labels import label_key
 from ..processing.encoder import HALF
 from ..questions.examples import labelled
@@ -169,7 +169,7 @@ def _code_digest(family: Family) -> str:
     classes = [base for one in (model, model.base_class, model.config_class) for base in one.__mro__]
     own = [one for one in classes if one.__module__.partition(".")[0] not in ("torch", "transformers")]
     files = {Path(file) for one in own if (file := getattr(sys.modules.get(one.__module__), "__file__", None))}
-    files |= set(Path(models_package.__file__).parent.glob("*.py"))
+    files |= set(Path(modeling_vqa.__file__).parent.glob("*.py"))
     sources = sorted(file.read_bytes() for file in files if file.is_file())
     return digest_of(b"".join(sources) + repr(family).encode())
 

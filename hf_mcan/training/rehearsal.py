@@ -103,9 +103,10 @@ class Rehearsal:
         return self.added_to(new.select(list(range(len(new))) * max(repeats, 1)))
 
     def fit_recipe(self, recipe: Recipe, changes: dict[str, Any], new: Questions) -> Recipe:
-        """A short run. Too few corrections to score on are all trained on."""
+        """A short run, with no further fits for a verdict that a few corrections could not support."""
         epochs = min(recipe.epochs, max(round(EXAMPLES_SEEN / len(self.mixed_into(new))), FEWEST_EPOCHS))
-        wanted: dict[str, Any] = {"epochs": epochs, "holdout": recipe.holdout * (len(new) >= MIN_QUESTIONS)}
+        wanted: dict[str, Any] = {"epochs": epochs}
+        wanted |= {"folds": 1, "question_only": False} if len(new) < MIN_QUESTIONS else {}
         return replace(recipe, **{name: value for name, value in wanted.items() if name not in changes})
 
     def scores(self, answerer: Answerer, new: Questions) -> dict[str, float]:

@@ -50,7 +50,7 @@ def alternating(module, words, regions):
     ("form", "loops"), [("parallel", parallel), ("parallel-max", parallel_max), ("alternating", alternating)]
 )
 def test_hiecoatt(form, loops):
-    model, batch = tiny_model("hiecoatt-parallel", co_attention=form, word_dim=16).model, random_batch()
+    model, batch = tiny_model("hiecoatt-parallel", co_attention=form, word_dim=16, output_scale=1).model, random_batch()
     fused = model(**batch).pooler_output
     for row in range(3):
         example = alone(batch, row)

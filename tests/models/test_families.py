@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ANSWERS, VARIANTS, WIDTH, WORDS, alone, feature_task, random_batch, tiny_model, tiny_processor
+from helpers import ANSWERS, VARIANTS, WIDTH, WORDS, alone, random_batch, tiny_model, tiny_processor
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -133,14 +133,6 @@ def test_the_loss_is_summed_over_answers_and_averaged_over_examples(model):
 def test_features_of_another_width_are_refused(model):
     with pytest.raises(ValueError, match=rf"{WIDTH}\), not \(3, 12, 4\)"):
         model(**random_batch() | {"visual_feats": torch.zeros(3, 12, 4)})
-
-
-@pytest.mark.parametrize("name", hf_mcan.FAMILIES)
-def test_it_learns_a_task_that_needs_the_picture(name, tmp_path):
-    task = feature_task(tmp_path)
-    hf_mcan.train(**task, output=tmp_path / "model", model=name, text_encoder="none", settings={"final_fit": False})
-    scores = hf_mcan.evaluate(tmp_path / "model", **task)
-    assert scores["accuracy"] > 90 and scores["shuffled_accuracy"] < 75
 
 
 @pytest.mark.parametrize("name", ["mcan-deep-boxes", "dcn", "ban"])

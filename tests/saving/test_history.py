@@ -91,7 +91,7 @@ def test_a_verdict_on_few_questions_says_so(cli, tmp_path):
     for key in range(180):
         np.save(tmp_path / f"{key}.npy", FEATURES[str(key)])
     write_table(tmp_path / "a.csv", rows(range(180)))
-    printed = cli("train a.csv --features . --output model --text-encoder none --epochs 1 --set hidden_size=8")[1]
+    printed = cli("train a.csv --features . --output model --text-encoder none --epochs 1 --set holdout=0.5")[1]
     assert "only 180 questions" in printed and "did not calibrate" in printed and "score at least" not in printed
 
 

@@ -33,13 +33,15 @@ def test_overwriting_leaves_nothing_of_the_old_model(task, shapes, encoder, text
     hf_mcan.train(**task | {"epochs": 0}, overwrite=True)
     hf_mcan.train(**task | {"epochs": 0, "output": tmp_path / "clean"})
     left = contents(task["output"]).keys() - contents(tmp_path / "clean").keys()
-    assert {file.name for file in left} <= {"counter.py"}  # nothing loads it, and it could be the user's
+    assert {file.name for file in left if file.parts[0] != "rehearsal"} <= {"counter.py"}  # it could be the user's
+    assert len(list(task["output"].glob("rehearsal/*/*.safetensors"))) == 1
 
 
-def test_an_export_leaves_nothing_of_the_old_one(task, trained, tmp_path):
+def test_an_export_leaves_nothing_of_the_old_one(task, cli, tmp_path):
     hf_mcan.train(**task)
-    for model in (trained, task["output"]):
-        hf_mcan.export(model, tmp_path / "onnx", overwrite=True)
+    (tmp_path / "onnx").mkdir()
+    (tmp_path / "onnx" / "image_encoder.onnx").touch()
+    assert "Saved in onnx" in cli(f"export {task['output']} --output onnx --overwrite")[1]
     assert not (tmp_path / "onnx" / "image_encoder.onnx").exists()
 
 
@@ -90,7 +92,7 @@ def test_files_get_the_usual_permissions(task, umask, tmp_path):
         AutoModelForVisualQuestionAnswering.from_pretrained(task["output"]).save_pretrained(tmp_path / "again")
     finally:
         os.umask(before)
-    files = [file for name in ("model", "store", "again") for file in (tmp_path / name).iterdir()]
+    files = [file for name in ("model", "store", "again") for file in (tmp_path / name).rglob("*.*")]
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o666 & ~umask}
 
 

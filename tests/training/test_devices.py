@@ -75,15 +75,14 @@ def test_padded_rows_under_compile(name, task, tmp_path, monkeypatch):
     assert graphs
 
 
-def test_two_processes_with_workers_and_bf16(task, tmp_path):
-    expected = {"world_size": 2} | dict.fromkeys(hf_mcan.FAMILIES, True)
-    assert in_two_processes("every_family", tmp_path, task) == [expected] * 2
-
-
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    return in_two_processes("draws_and_patience", folder, feature_task(folder))
+    return in_two_processes("every_family", folder, feature_task(folder))
+
+
+def test_two_processes_with_workers_and_bf16(two_ranks):
+    assert [(rank["world_size"], rank["in_bf16"]) for rank in two_ranks] == [(2, list(hf_mcan.FAMILIES))] * 2
 
 
 def test_each_process_draws_its_own_noise(two_ranks):

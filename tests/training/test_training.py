@@ -168,7 +168,7 @@ def test_a_text_encoder_is_saved_whole_and_frozen_or_tuned(task, text_encoder, f
     monkeypatch.setattr(TextEncoder, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
     hf_mcan.train(**task | {"text_encoder": source, "epochs": 4, "settings": {"freeze_words": frozen, "folds": 2}})
     assert (len(calls) <= 2) == frozen
-    before = hf_mcan.training.text_models.load_text_model(str(source))[0].embeddings.word_embeddings.weight
+    before = hf_mcan.processing.text_models.load_text_model(str(source))[0].embeddings.word_embeddings.weight
     shutil.rmtree(source)
     model = AutoModelForVisualQuestionAnswering.from_pretrained(task["output"])
     assert (
