@@ -1,4 +1,4 @@
-"""The tables of docs/results.md: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
+"""The presets' table: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
 
 DATA_FOLDER holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK_FOLDER are kept. A run is a seed and, for the
 unseen scans, a third of the scans to leave out. Only a preset's run 0 is calibrated. The rest hold nothing out, which
@@ -20,8 +20,7 @@ from hf_mcan.support.files import write_json
 
 RUNS = 3
 PRESETS = ["fast", "balanced", "best"]
-FAMILIES = ["hiecoatt-parallel", "hiecoatt-alternating", "dcn"]
-MODELS = {name: {"preset": name} for name in PRESETS} | {name: {"preset": "fast", "model": name} for name in FAMILIES}
+MODELS = {name: {"preset": name} for name in PRESETS}
 MODELS["blind"] = {"preset": "fast", "settings": {"blind": True}}
 
 
@@ -115,7 +114,6 @@ if __name__ == "__main__":
     data, work, *asked = sys.argv[1:]
     data, work = Path(data), Path(work)
     pairs = [f"{name}:{model}" for name in DATA_SETS for model in ("blind", "blip", *PRESETS)]
-    pairs += [f"{name}:{model}" for name in ("rad", "coco") for model in FAMILIES]
     for name, model, run in (
         one.split(":") for one in asked or [f"{pair}:{run}" for pair in pairs for run in range(RUNS)]
     ):
@@ -127,8 +125,3 @@ if __name__ == "__main__":
         [preset_row(work, name) for name in DATA_SETS if results(work, name, "fast")],
         page="results.md",
     )
-    rows = [
-        [MODELS[model].get("model", "mcan"), *(accuracy(results(work, name, model)) for name in ("rad", "coco"))]
-        for model in ("fast", *FAMILIES)
-    ]
-    publish("families", ["Model", DATA_SETS["rad"][0], DATA_SETS["coco"][0]], rows, page="results.md")

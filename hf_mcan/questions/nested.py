@@ -33,7 +33,7 @@ def turns(records: Records, columns: Columns) -> Records:
             continue
         pairs: list[dict] = []
         for message in messages:
-            speaker, text = str(message.get("from", message.get("role"))).lower(), _said(message)
+            speaker, text = str(message.get("from", message.get("role"))).strip().lower(), _said(message)
             if speaker in ASKERS:
                 pairs.append({"question": text, "answer": None})
             elif speaker in ANSWERERS and pairs:

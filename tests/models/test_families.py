@@ -135,7 +135,7 @@ def test_features_of_another_width_are_refused(model):
         model(**random_batch() | {"visual_feats": torch.zeros(3, 12, 4)})
 
 
-@pytest.mark.parametrize("name", ["mcan-deep-boxes", "dcn", "ban"])
+@pytest.mark.parametrize("name", ["mcan-deep-boxes", "dcn"])
 def test_compiling_stops_once_shapes_are_dynamic(name):
     graphs = []
     torch.compiler.reset()

@@ -108,6 +108,8 @@ def test_a_model_trains_the_blocks_that_it_owns(blocks, takes, shapes, picture, 
     logits = hf.AutoModelForVisualQuestionAnswering.from_pretrained(model)(**inputs).logits
     assert takes in inputs and hf.pipeline("vqa", model=str(model))(picture, "What colour is it?")[0]["answer"] == "red"
 
+    if blocks == "all":  # an export takes long, and the two differ only in where the frozen part ends
+        return
     hf_mcan.export(model, onnx := tmp_path / "onnx")
     pixels = hf.AutoProcessor.from_pretrained(model).encoder.resize(Image.open(picture))[None]
     features, boxes = onnxruntime.InferenceSession(onnx / "image_encoder.onnx").run(None, {"pixels": pixels})

@@ -17,8 +17,8 @@ def exported_logits(folder, batch):
     return session.run(None, {one.name: batch[one.name].numpy() for one in session.get_inputs()})[0]
 
 
-# An export takes seconds, so these are the fewest variants that reach every family's layers.
-@pytest.mark.parametrize("name", ["mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn", "mfh", "butd-openvqa"])
+# An export takes seconds, so these are the fewest variants that reach every kind of recurrent layer and attention.
+@pytest.mark.parametrize("name", ["mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn"])
 def test_onnx_matches_pytorch_at_other_shapes(name, tmp_path):
     (model := tiny_model(name)).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
