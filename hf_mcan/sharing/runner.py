@@ -5,8 +5,9 @@ It needs onnxruntime, tokenizers, Pillow and NumPy, and reads the export that it
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,19 +61,20 @@ def _session(file: Path) -> Any:
     return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
 
-def _tokenizer(file: Path) -> Any:
+def _tokenizer(file: Path) -> Callable[[list[str]], list]:
+    """It takes "[PAD]" in a question as only text."""
     tokenizer = Tokenizer.from_file(str(file))
-    tokenizer.encode_special_tokens = True  # "[PAD]" in a question is only text
-    return tokenizer
+    if hasattr(tokenizer, "compile"):  # from version 1 of `tokenizers`
+        return partial(tokenizer.compile().encode_batch, encode_special_tokens=True)
+    tokenizer.encode_special_tokens = True
+    return tokenizer.encode_batch
 
 
 def _tokens(tokenizer: Any, questions: list[str]) -> dict[str, np.ndarray]:
-    rows = tokenizer.encode_batch(questions)
-    for row in rows:
-        row.pad(1, pad_id=tokenizer.padding["pad_id"])  # "?" has no words
+    rows = tokenizer(questions)  # all are empty if "?" has no words
     return {
-        "input_ids": np.array([row.ids for row in rows]),
-        "attention_mask": np.array([row.attention_mask for row in rows]),
+        "input_ids": np.array([row.ids or [0] for row in rows]),
+        "attention_mask": np.array([row.attention_mask or [0] for row in rows]),
     }
 
 
