@@ -53,13 +53,22 @@ def write_graph(
         graph = program.model.graph
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
-        for unused in [one for one in graph.inputs if not one.uses()]:
-            graph.inputs.remove(unused)
+        _drop_unread_inputs(graph, axes)
         program.save(file)
     worst = max(difference(module, sample, file) for sample in samples[1:])
     if not worst <= TOLERANCE:
         raise InputError(f"{file.name} differs from PyTorch by {worst:.2g}, and the limit is {TOLERANCE}.")
     return worst
+
+
+def _drop_unread_inputs(graph: Any, axes: dict[str, tuple]) -> None:
+    """The exporter may take a size from any input that has it, also from one whose values nothing reads."""
+    for one in list(graph.inputs):
+        twin = next(other for other in graph.inputs if axes[other.name] == axes[one.name])
+        ends = [node.attributes.get_int("end", -1) if node.op_type == "Shape" else -1 for node in one.consumers()]
+        if (twin is not one or not ends) and all(0 < end <= len(axes[one.name]) for end in ends):
+            one.replace_all_uses_with(twin)
+            graph.inputs.remove(one)
 
 
 class _Positional(nn.Module):

@@ -33,6 +33,7 @@ def test_int8_is_smaller_and_close(tmp_path):
     tiny_processor().save_pretrained(tmp_path / "model")
     hf_mcan.export(tmp_path / "model", tmp_path / "onnx", int8=True)
     assert (tmp_path / "onnx" / "model.onnx").stat().st_size < 0.6 * 4 * model.num_parameters()
+    assert "visual_pos" not in [one.name for one in onnx.load(tmp_path / "onnx" / "model.onnx").graph.input]
     np.testing.assert_allclose(
         exported_logits(tmp_path / "onnx", random_batch()), model(**random_batch()).logits.detach(), atol=0.06
     )
