@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
-from ..questions.image_files import IMAGE_SUFFIXES, file_id, files_in
+from ..questions.image_files import IMAGE_SUFFIXES, file_id, pictures_in
 from ..support.devices import AUTO, Device, choose_device, precision_name
 from ..support.errors import InputError, listing
 from ..support.files import Paths, StrPath, as_paths
@@ -44,8 +44,7 @@ def extract(
     """
     paths, device = as_paths(source), choose_device(device)
     check_writable(output, is_folder=True)
-    pictures = [file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])]
-    pictures = [file for file in pictures if file.suffix.lower() in IMAGE_SUFFIXES]
+    pictures = [file for file in pictures_in(paths) if file.suffix.lower() in IMAGE_SUFFIXES]
     if not pictures:
         if encoder is not None:
             raise InputError(f"There are no images in {listing(paths)} for the encoder {encoder}.")

@@ -7,7 +7,7 @@ from typing import Any
 from ..models.choices import checked
 from ..support.errors import InputError, listing
 from ..support.outputs import paths_among
-from .image_files import IMAGE_SUFFIXES, files_in
+from .image_files import IMAGE_SUFFIXES, pictures_in
 
 _WITH_CHOICES = re.compile(r"(.*\S)\s*\[([^\[\]]*\|[^\[\]]*)\]\s*", re.DOTALL)  # What colour is it? [red|blue]
 
@@ -21,7 +21,7 @@ def asked_of(pictures: Any, questions: Sequence[str] | None, choices: Sequence[s
             raise InputError("--choice goes with --question. A table's choices are in its columns.")
         return pictures
     paths = paths_among(pictures)
-    files = [file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])]
+    files = pictures_in(paths)
     if not files or any(file.suffix.lower() not in IMAGE_SUFFIXES for file in files):
         raise InputError(f"--question is asked of pictures or folders of them, and {listing(paths)} is not that.")
     asked = [

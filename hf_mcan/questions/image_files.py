@@ -45,6 +45,11 @@ def files_in(folder: Path, suffixes: set[str]) -> Iterator[Path]:
             yield from files_in(entry, suffixes)
 
 
+def pictures_in(paths: Iterable[Path]) -> list[Path]:
+    """Each folder's pictures, and each other path as it is."""
+    return [file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])]
+
+
 class ImageFinder:
     """Resolves a table's image cells against the `--images` folders and the table's own folder."""
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from ..answering.answerer import Answerer
 from ..processing.pictures import read_picture
-from ..questions.image_files import IMAGE_SUFFIXES, files_in
+from ..questions.image_files import pictures_in
 from ..saving.history import History, public_names
 from ..support.devices import AUTO, Device
 from ..support.errors import USER_ERRORS, need
@@ -49,9 +49,7 @@ def serve(
 
 def _about(answerer: Answerer, examples: Paths) -> dict[str, Any]:
     history = History.of(answerer.model, answerer.folder)
-    files = [
-        file for path in as_paths(examples) for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])
-    ]
+    files = pictures_in(as_paths(examples))
     pictures = [read_picture(file) for file in files[:: len(files) // MOST_EXAMPLES or 1][:MOST_EXAMPLES]]
     for picture in pictures:
         picture.thumbnail(PREVIEW_SIZE)

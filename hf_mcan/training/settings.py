@@ -93,8 +93,8 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     """A run goes on as its plan says, even if a later release would choose other defaults for it."""
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
-    # The plan has only the last part of a local model's path.
     recipe = replace(recipe, half_encoders=False, stop_early=False)  # for a plan from before they existed
+    # The plan has only the last part of a local model's path.
     kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
