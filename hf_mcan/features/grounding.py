@@ -1,6 +1,7 @@
 """A grounder's readings of questions against their pictures, computed once and cached."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,13 @@ def readings_of(
             pending.setdefault(picture, []).append(question)
 
     def read() -> Iterator[tuple[str, np.ndarray, None]]:
-        for picture, asked in progress(share, "Reading questions against", "images"):
-            readings = grounder.read(pixels_of(sources[picture], grounder), asked)
-            yield from ((reading_key(picture, one), row[None], None) for one, row in zip(asked, readings, strict=True))
+        with progress(None, "Reading questions against", "images", total=len(share)) as bar:
+            for batch in _batches(share, grounder):
+                pixels, asked = [pixels_of(sources[one], grounder) for one in batch], list(batch.values())
+                for picture, readings in zip(batch, grounder.read_together(pixels, asked), strict=True):
+                    for question, reading in zip(batch[picture], readings, strict=True):
+                        yield reading_key(picture, question), reading[None], None
+                bar.update(len(batch))
 
     share = my_share(agreed(list(pending.items())))
     with fast_linear_layers(grounder.device):
@@ -38,3 +43,11 @@ def readings_of(
     wait_for_everyone()
     store.refresh()
     return store
+
+
+def _batches(asked: Sequence[tuple[str, list[str]]], grounder: Grounder) -> Iterator[dict[str, list[str]]]:
+    """Of pictures with equally many questions."""
+    by_length = sorted(asked, key=lambda one: (len(one[1]), max(map(len, one[1]))))
+    for count, alike in groupby(by_length, key=lambda one: len(one[1])):
+        while batch := dict(islice(alike, grounder.pictures_at_once(count))):
+            yield batch

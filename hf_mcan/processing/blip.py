@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import AutoTokenizer
 
 from .pretrained import load_whole, loading
@@ -24,10 +25,15 @@ class BlipGrounder(nn.Module):
         super().__init__()
         self.model = load_whole("BlipForQuestionAnswering", name, **hub)
         self.head = copy.deepcopy(self.model.text_decoder.cls.predictions)  # it stays in fp32, and unties its weights
+        del self.model.text_decoder.cls
         self.model.to(dtype)
         self.start = self.model.decoder_start_token_id
         with loading(name):
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
+        for layer in self.model.vision_model.encoder.layers:
+            layer.self_attn = _FusedAttention(layer.self_attn)
+        for layer in self.model.text_encoder.encoder.layer:
+            layer.crossattention = _ByPicture(layer.crossattention)
         for layer in self.model.text_decoder.bert.encoder.layer:
             layer.crossattention.self.register_forward_pre_hook(_with_its_mask, with_kwargs=True)
 
@@ -35,16 +41,16 @@ class BlipGrounder(nn.Module):
         pixel_values = pixel_values.to(self.model.dtype)
         return self.model.vision_model(pixel_values, interpolate_pos_encoding=True).last_hidden_state
 
-    def ground(self, picture: Tensor, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """The words' states and mask, from `look` at one picture, whose keys and values all the questions share."""
+    def ground(self, pictures: Tensor, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """The words' states and mask, from a `look`. Each picture in turn has an equal share of the questions."""
         options = {"padding": True, "truncation": True, "max_length": MOST_TOKENS, "split_special_tokens": True}
-        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(picture.device)
-        return self.ground_tokens(picture, tokens.input_ids, tokens.attention_mask), tokens.attention_mask
+        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(pictures.device)
+        return self.ground_tokens(pictures, tokens.input_ids, tokens.attention_mask), tokens.attention_mask
 
-    def ground_tokens(self, picture: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+    def ground_tokens(self, pictures: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
         mark = torch.full_like(input_ids[:, :1], self.start + 1)  # it was trained with [ENC] in the place of [CLS]
         input_ids = torch.cat([mark, input_ids[:, 1:]], 1)
-        return self.model.text_encoder(input_ids, mask, encoder_hidden_states=picture).last_hidden_state
+        return self.model.text_encoder(input_ids, mask, encoder_hidden_states=pictures).last_hidden_state
 
     def decode(self, answers: Tensor, states: Tensor, mask: Tensor) -> Tensor:
         """Before each of the answers' tokens and after the last, the state that `head.decoder` turns into logits."""
@@ -59,9 +65,9 @@ class BlipGrounder(nn.Module):
         total = self.head.decoder(state).logsumexp(-1, keepdim=True)
         return torch.cat([state, torch.ones_like(total), -total], -1)
 
-    def read(self, picture: Tensor, questions: Sequence[str]) -> Tensor:
+    def read(self, pictures: Tensor, questions: Sequence[str]) -> Tensor:
         """(questions, width)."""
-        return self.reading(*self.ground(picture, questions))
+        return self.reading(*self.ground(pictures, questions))
 
     def forward(self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """`look` and `read` as one graph, for export."""
@@ -81,6 +87,31 @@ class BlipGrounder(nn.Module):
         first = [(ids or [self.tokenizer.unk_token_id])[0] for ids in rows]
         weight, bias = self.head.decoder.weight[first], self.head.decoder.bias[first, None]
         return torch.cat([weight, bias, torch.ones_like(bias)], -1)
+
+
+class _FusedAttention(nn.Module):
+    """The picture's self-attention. `transformers` spells it out, which at 384 pixels is a third of the time."""
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self.qkv, self.projection, self.heads = attention.qkv, attention.projection, attention.num_heads
+
+    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        parts = self.qkv(hidden_states).unflatten(2, (3, self.heads, -1))  # (batch, patches, 3, heads, width)
+        attended = F.scaled_dot_product_attention(*parts.transpose(1, 3).unbind(2))
+        return self.projection(attended.transpose(1, 2).flatten(2)), None
+
+
+class _ByPicture(nn.Module):
+    """Cross-attention in which a picture's questions are one long row, and so share its keys and values."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, words: Tensor, *, encoder_hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        rows = words.reshape(encoder_hidden_states.shape[0], -1, words.shape[2])  # (pictures, their words, width)
+        return self.attention(rows, encoder_hidden_states=encoder_hidden_states)[0].reshape(words.shape), None
 
 
 def _with_its_mask(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 from .backbones import BACKBONES, IMAGENET, UNLISTED, Backbone, backbone_for
 from .errors import InputError
 from .networks import FrozenBlocks, GridEncoder, Normalizer, PixelsToRegions
+from .packing import with_packed_weights
 from .pretrained import files_of, folder_digest, load_whole, loading, model_files
 from .regions import Pixels, Regions
 from .text_models import load_text_model, tower_vectors
@@ -166,7 +167,8 @@ class ImageEncoder:
         """The frozen part. Takes (batch, size, size, 3) bytes; returns features and boxes."""
         if self._network is None:
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._network = PixelsToRegions(self.normalizer, self._frozen_part()).eval().to(self._device)
+                network = PixelsToRegions(self.normalizer, self._frozen_part())
+                self._network = with_packed_weights(network.eval().to(self._device))
         return self._network
 
     def _frozen_part(self) -> nn.Module:
@@ -212,6 +214,10 @@ class ImageEncoder:
         """For `read_picture`."""
         return 2 * self.image_size if self.half else None
 
+    @property
+    def batch_size(self) -> int:
+        return max(1, 224**2 * (8 if self.device.type == "cpu" else 64) // self.image_size**2)
+
     def resize(self, picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC))
 
@@ -220,11 +226,10 @@ class ImageEncoder:
         if self.gives_pixels:
             yield from (Pixels(picture, self.identity) for picture in pixels)
             return
-        batch_pixels = 224**2 * (8 if self.device.type == "cpu" else 64)
         grid = (self.grid, self.grid) if self.grid and not self.tuned_blocks else None
         finer = [FINE_GRID // grid[0] * grid[0]] if with_parts and grid and 2 * grid[0] <= FINE_GRID else []
         pictures = iter(pixels)
-        while batch := list(islice(pictures, max(1, batch_pixels // self.image_size**2))):
+        while batch := list(islice(pictures, self.batch_size)):
             with torch.inference_mode():
                 outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device), *finer)
             for features, boxes, *parts in zip(*outputs, strict=True):

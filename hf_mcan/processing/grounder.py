@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .encoder import HALF, ImageEncoder
 from .errors import InputError
+from .packing import with_packed_weights
 
 DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
@@ -43,7 +44,8 @@ class Grounder(ImageEncoder):
             name, hub = self.source()
             assert self.backbone.grounder is not None
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._network = self.backbone.grounder(name, self.dtype, **hub).eval().to(self._device)
+                network = self.backbone.grounder(name, self.dtype, **hub)
+                self._network = with_packed_weights(network.eval().to(self._device))
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,6 +66,23 @@ class Grounder(ImageEncoder):
         batches = (questions[start : start + BATCH_SIZE] for start in range(0, len(questions), BATCH_SIZE))
         with torch.inference_mode():
             return torch.cat([network.read(seen, batch) for batch in batches]).cpu().numpy()
+
+    def pictures_at_once(self, questions: int) -> int:
+        """How many to `read_together`, if each has so many questions."""
+        return max(1, min(self.batch_size, BATCH_SIZE // questions))
+
+    def read_together(self, pixels: Sequence[np.ndarray], questions: Sequence[Sequence[str]]) -> np.ndarray:
+        """(pictures, questions, width), for pictures with equally many questions.
+
+        One picture's few questions would spend most of their time fetching the weights.
+        """
+        if len(pixels) == 1:
+            return self.read(pixels[0], questions[0])[None]
+        network = self.network
+        with torch.inference_mode():
+            seen = network.look(self.normalizer(torch.from_numpy(np.stack(pixels))).to(self._device))
+            readings = network.read(seen, [one for own in questions for one in own])
+        return readings.unflatten(0, (len(pixels), -1)).cpu().numpy()
 
     def answer_table(self, answers: Sequence[str]) -> Tensor:
         """(answers, width). A row times a reading is that answer's log-probability."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -34,6 +35,15 @@ def test_a_reading_gives_blips_own_probabilities(blip, picture):
         )
 
 
+def test_pictures_read_together_get_what_each_would_alone(blip):
+    grounder, random = Grounder.from_name(blip), np.random.default_rng(0)
+    pixels = list(random.integers(256, size=(3, 224, 224, 3), dtype=np.uint8))
+    asked = [QUESTIONS, QUESTIONS[::-1], ["what", "is it red"]]
+    alone = np.stack([grounder.read(*one) for one in zip(pixels, asked, strict=True)])
+    assert_close(grounder.read_together(pixels, asked), alone, atol=1e-5, rtol=1e-5)
+    assert abs(grounder.read_together(pixels[::-1], asked) - alone).max() > 1e-4
+
+
 def test_the_prior_follows_the_grounder_where_training_gave_no_example():
     sizes = {"vocab_size": 3, "visual_feat_dim": 4, "num_labels": 3, "hidden_size": 8, "num_hidden_layers": 1}
     model = hf_mcan.MCANForVisualQuestionAnswering(hf_mcan.MCANConfig(grounded_dim=3, **sizes)).eval()
@@ -58,7 +68,7 @@ def test_the_cache_the_pipeline_and_a_users_collator_agree(grounded, shapes, tmp
 
 def test_a_picture_is_looked_at_once_for_all_its_questions(grounded, shapes, picture, tmp_path, monkeypatch):
     looks, look = [], BlipGrounder.look
-    monkeypatch.setattr(BlipGrounder, "look", lambda *inputs: looks.append(1) or look(*inputs))
+    monkeypatch.setattr(BlipGrounder, "look", lambda blip, pixels: looks.extend(pixels) or look(blip, pixels))
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path))
     for _ in range(2):
         hf_mcan.predict(grounded, shapes / "test.csv")
