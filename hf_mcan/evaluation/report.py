@@ -1,7 +1,5 @@
 """The error report: one HTML page that needs no other file and runs no script."""
 
-import base64
-import io
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from ..features.encoding import undecoded_images
 from ..features.joining import Questions
 from ..processing.pictures import read_picture
 from ..support.files import StrPath, write_text
+from ..support.jpeg import data_url
 from .calibration import threshold_texts
 from .summary import Outcome
 
@@ -48,5 +47,4 @@ def _thumbnail(image: Any) -> str | None:
     except ValueError:  # with --features, the image files need not exist
         return None
     picture.thumbnail(THUMBNAIL)
-    picture.save(jpeg := io.BytesIO(), "JPEG")
-    return base64.b64encode(jpeg.getvalue()).decode()
+    return data_url(picture, quality=75)

@@ -1,5 +1,6 @@
 """Each answer's text in the space of an encoder's image vectors, computed once and cached."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -19,7 +20,8 @@ def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
     prompts = [answer_prompt(answer) for answer in answers]
 
     def encode(pending: list[str]) -> Iterator[np.ndarray]:
-        return (vector[None].numpy() for vector in encoder.text_vectors(pending))
+        # A copy loads the text tower, so that it does not stay in memory through a training run.
+        return (vector[None].numpy() for vector in copy.copy(encoder).text_vectors(pending))
 
     fill(store, (prompt for prompt in dict.fromkeys(prompts) if prompt not in store), encode, "answers", encoder.device)
     vectors = torch.from_numpy(np.concatenate([store[prompt] for prompt in prompts])).float()

@@ -89,13 +89,10 @@ def label(
         pending = {picture: rows for picture, rows in pending.items() if picture not in problems}
         journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), mark)
         if pending:
-            _teach(
-                ServerTeacher(name, server) if server else _local_teacher(name, device),
-                pending,
-                journal,
-                output,
-                records,
-            )
+            chosen = ServerTeacher(name, server) if server else _local_teacher(name, device)
+            _teach(chosen, pending, journal, output, records)
+        else:
+            write_table(output, [record for record, *_ in records])
     return {"rows": len(records), "unanswered": sum(record.get("answer") in (None, "") for record, *_ in records)}
 
 

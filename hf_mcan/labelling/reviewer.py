@@ -1,6 +1,5 @@
 """`review`: a page on which a person accepts or corrects a table's answers."""
 
-import io
 import random
 import shutil
 import threading
@@ -16,6 +15,7 @@ from ..questions.cells import SPREADSHEET_ERRORS, as_answers
 from ..questions.taught import PERSON, SAMPLE, teacher_of
 from ..support.errors import USER_ERRORS, InputError, need
 from ..support.files import Paths, StrPath
+from ..support.jpeg import as_jpeg
 from ..support.outputs import check_writable
 from ..support.runtime import logger
 from ..support.servers import Running, html_page, is_own_request, json_body
@@ -162,8 +162,7 @@ def _app(work: Review) -> Any:
         if not 0 <= row < len(work.rows):
             raise InputError("There is no such row.")
         (shown := read_picture(work.rows[row]["image"], least_side=PREVIEW_SIZE[0])).thumbnail(PREVIEW_SIZE)
-        shown.save(jpeg := io.BytesIO(), "JPEG", quality=92)
-        return responses.Response(jpeg.getvalue(), media_type="image/jpeg")
+        return responses.Response(as_jpeg(shown), media_type="image/jpeg")
 
     async def answer(request: Any) -> Any:
         body = await json_body(request, 100_000)

@@ -1,7 +1,5 @@
 """A teacher behind any server with the OpenAI chat protocol."""
 
-import base64
-import io
 import math
 import os
 import re
@@ -12,6 +10,7 @@ from PIL import Image
 
 from ..models.labels import label_key
 from ..support.errors import InputError, need
+from ..support.jpeg import data_url
 from ..support.runtime import logger
 from .teacher import Answers, Asked, Teacher, as_label, chat_prompt
 
@@ -35,8 +34,7 @@ class ServerTeacher(Teacher):
 
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> Iterator[Answers]:
         picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
-        picture.save(jpeg := io.BytesIO(), "JPEG", quality=92)
-        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+        url = data_url(picture)
         for one in asked:
             try:
                 yield _read_reply(self._reply(url, one), one.choices)

@@ -1,18 +1,17 @@
 """A table that is changed in place, with its own columns and spellings."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from ..questions.columns import Columns
 from ..questions.examples import load_examples
 from ..questions.layouts import LAYOUTS
 from ..questions.source import Source
 from ..support.errors import InputError, reading
-from ..support.files import PARTIAL, Paths
+from ..support.files import Paths
+from ..support.outputs import LOCK, locked
 from ..support.table_files import check_table_name, write_table
 
 ONE_RECORD_EACH = ("csv", "excel", "json-lines", "records", "parquet")
@@ -33,6 +32,8 @@ class Table:
             raise InputError(
                 f"{file} needs one question and a picture's path in each row. `hf-mcan predict` writes such a table."
             )
+        if source.columns.positions and "0" not in self.records[0]:  # pandas' names are numbers from 0
+            raise InputError(f"{file} gains columns, so its own need names. Give it a header, and no positions.")
         self.names = {role: found[0] for role, found in source.columns.match(self.records[0]).items()}
 
     def change(self, row: int, **cells: Any) -> None:
@@ -49,17 +50,8 @@ def _stamp(file: Path) -> tuple[int, int]:
     return (found := file.stat()).st_mtime_ns, found.st_size
 
 
-@contextmanager
-def held(file: Path) -> Iterator[None]:
+def held(file: Path) -> AbstractContextManager:
     """Keep a table for this run alone."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(place := file.with_name(f".{file.name}.lock{PARTIAL}"), timeout=0, thread_local=False).acquire()
-    except Timeout as error:
-        raise InputError(f"Another run is labelling or reviewing {file}. Wait for it, or stop it.") from error
-    with lock:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Windows keeps an open file, and `filelock` removes it there
-                place.unlink()
+    refusal = f"Another run is labelling or reviewing {file}. Wait for it, or stop it."
+    return locked(file.with_name(f".{file.name}{LOCK}"), refusal)

@@ -59,7 +59,7 @@ def _names(model: Any) -> list[str]:
 
 def offering(model: Any, processor: Any, choices: Choices, vectors_of: Vectors | None = None) -> Any:
     """The model or, if it lacks some of these choices, a copy that has them and shares all but its last layers."""
-    known = set(map(label_key, _names(model)))
+    known = set(map(label_key, _names(model))) if any(choices) else set()
     new = {label_key(one): one for own in choices for one in own or () if label_key(one) not in known}
     if not new:
         return model

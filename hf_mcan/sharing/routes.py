@@ -1,8 +1,6 @@
 """The page and the JSON routes."""
 
 import asyncio
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from ..answering.explanation import Explanation
 from ..answering.levels import Level
 from ..processing.pictures import decoded_picture
 from ..support.errors import USER_ERRORS, InputError, need
+from ..support.jpeg import data_url
 from ..support.servers import TooLarge, html_page, json_body
 from .service import MOST_WAITING, Busy, Job, Service
 
@@ -60,11 +59,6 @@ def _job(body: dict[str, Any], limit: int, explains: bool) -> Job:
         raise TooLarge(f"The picture is over the limit of {limit // 2**20} MB.")
     top_k = 5 if parameters.get("top_k") is None else parameters["top_k"]
     return Job(content, inputs.get("question", ""), top_k, parameters.get("candidate_labels"), explains)
-
-
-def data_url(picture: Image.Image) -> str:
-    picture.save(jpeg := io.BytesIO(), "JPEG", quality=92, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
 
 
 def _shown(explanation: Explanation) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from ..saving.history import History, public_names
 from ..support.devices import AUTO, Device
 from ..support.errors import USER_ERRORS, need
 from ..support.files import Paths, StrPath, as_paths
-from .routes import build_routes, data_url
+from ..support.jpeg import data_url
+from .routes import build_routes
 from .service import PREVIEW_SIZE, Job, Service
 
 MAX_UPLOAD_MB = 20

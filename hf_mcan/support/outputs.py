@@ -60,10 +60,26 @@ def check_unused(folder: StrPath, overwrite: bool) -> None:
 
 
 @contextmanager
+def locked(file: Path, refusal: str) -> Iterator[None]:
+    """The system frees the lock if the run is killed."""
+    try:
+        lock = FileLock(file, timeout=0, thread_local=False).acquire()
+    except Timeout as error:
+        raise InputError(refusal) from error
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows keeps an open file, and `filelock` removes it there
+                file.unlink()
+
+
+@contextmanager
 def claimed(folder: StrPath) -> Iterator[None]:
-    """Hold a folder for this run alone. The system frees the lock if the run is killed."""
+    """Hold a folder for this run alone."""
     folder = Path(folder)
     check_writable(folder, is_folder=True)
+    refusal = f"Another run is writing to {folder}. Wait for it, or choose another folder."
     with ExitStack() as stack:
         is_taken = False
         if is_main_process():
@@ -71,18 +87,12 @@ def claimed(folder: StrPath) -> Iterator[None]:
                 stack.callback(_remove_if_empty, folder)
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(FileLock(folder / LOCK, timeout=0))
-                stack.callback(_remove_lock, folder / LOCK)
-            except Timeout:
+                stack.enter_context(locked(folder / LOCK, refusal))
+            except InputError:
                 is_taken = True
         if agreed(is_taken):
-            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another folder.")
+            raise InputError(refusal)
         yield
-
-
-def _remove_lock(file: Path) -> None:
-    with suppress(OSError):  # Windows keeps an open file, and `filelock` removes it there
-        file.unlink()
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -33,7 +33,8 @@ def hold_out(questions: Questions, share: float, group_by: str | None, most_fold
     if share and 2 * len(judged) < len(questions):
         share = max(share, SHARE_OF_FEW)
     parts = _parts(sizes, min(share * len(judged), MOST_HELD_OUT))
-    sample = {groups[row] for row in judged if questions.columns.get("review", groups)[row] == SAMPLE}
+    marks = questions.columns.get("review")
+    sample = {groups[row] for row in judged if marks and marks[row] == SAMPLE}
     if share and sample and sample != set(groups):
         parts = iter([sample])
     folds: list[Fold] = []

@@ -72,6 +72,11 @@ def test_peoples_answers_win_and_alone_count_as_accuracy(trained, pictures, enco
         hf_mcan.label(pictures, people, questions=[COLOUR], teacher=trained)
 
 
+def test_a_table_with_nothing_to_ask_is_still_written(trained, shapes, tmp_path):
+    assert hf_mcan.label(shapes / "test.csv", tmp_path / "a.csv", teacher=trained) == {"rows": 24, "unanswered": 0}
+    assert load_examples(tmp_path / "a.csv")["answer"][:] == load_examples(shapes / "test.csv")["answer"][:]
+
+
 def test_blip_teaches_what_it_would_generate(blip, picture, monkeypatch):
     monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device: False)
     teacher, model = BlipTeacher(str(blip), torch.device("cpu")), hf.BlipForQuestionAnswering.from_pretrained(blip)

@@ -70,3 +70,19 @@ def test_no_other_site_run_or_edit_is_overridden(table):
             hf_mcan.review(table, port=0, block=False)
         table.write_text(edited := table.read_text().replace("007", "8"))
         assert "Another program has changed" in post({}) and table.read_text() == edited
+
+
+def test_a_table_with_no_header_is_refused_and_left_as_it_is(picture, tmp_path):
+    (table := tmp_path / "a.csv").write_text(text := f"{picture},What is it?,red\n")
+    with pytest.raises(InputError, match="Give it a header"):
+        hf_mcan.review(table, columns={"image": 1, "question": 2, "answer": 3}, port=0, block=False)
+    assert table.read_text() == text
+
+
+def test_a_group_named_sample_is_not_taken_for_the_reviews(shapes, encoder, tmp_path):
+    def held_out(name):
+        rows = [row | {"site": name if n < 20 else n} for n, row in enumerate(load_examples(shapes / "test.csv"))]
+        table = write_table(tmp_path / f"{name}.jsonl", rows)
+        return hf_mcan.train(table, tmp_path / name, encoder=encoder, group_by="site", **QUICK)["scores"]["questions"]
+
+    assert held_out("sample") == held_out("other") < 20
