@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install lint format test test-timm demo bench
+.PHONY: install lint format test test-timm demo bench bench-avx2
 
 install: $(INSTALLED)
 
@@ -36,3 +36,8 @@ demo: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
+
+# On a newer Intel processor. One that has AVX2 alone needs only the flag.
+bench-avx2: install
+	$(CC) -O2 -shared -fPIC benchmarks/avx2_only.c -o .venv/avx2_only.so
+	LD_PRELOAD=$(CURDIR)/.venv/avx2_only.so $(BIN)/python benchmarks/speed.py --avx2

@@ -1,27 +1,34 @@
-"""The presets' table: python benchmarks/accuracy.py DATA_FOLDER WORK_FOLDER [DATA_SET:MODEL:RUN ...]
+"""The presets' and the families' tables: python benchmarks/accuracy.py DATA WORK [DATA_SET:MODEL:RUN ...]
 
-DATA_FOLDER holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK_FOLDER are kept. A run is a seed and, for the
-unseen scans, a third of the scans to leave out. Only a preset's run 0 is calibrated. The rest hold nothing out, which
-gives the weights of the final fit in half the time.
+DATA holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK are kept. A run is a seed and, for the unseen scans,
+a third of the scans to leave out. Only a preset's run 0 is calibrated. The rest hold nothing out, which gives the
+weights of the final fit in half the time. The run `time` times a sample of run 1's work.
 """
 
-import json
+import os
 import random
 import statistics
 import sys
+import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
-from measuring import publish
+from measuring import HERE, publish
+from transformers import pipeline
 
 import hf_mcan
 from hf_mcan.evaluation.scores import question_score
 from hf_mcan.evaluation.summary import percent
-from hf_mcan.support.files import write_json
+from hf_mcan.support.files import read_json, write_json
 
-RUNS = 3
+RUNS, FITS, TIMED_PICTURES = 3, 3, 32
 PRESETS = ["fast", "balanced", "best"]
-MODELS = {name: {"preset": name} for name in PRESETS}
+FAMILIES = ["hiecoatt-parallel", "hiecoatt-alternating", "dcn"]
+MODELS = {name: {"preset": name} for name in PRESETS} | {name: {"preset": "fast", "model": name} for name in FAMILIES}
 MODELS["blind"] = {"preset": "fast", "settings": {"blind": True}}
+MODELS["fp32"] = {"preset": "fast", "encoder": "google/siglip-base-patch16-224"}
+MODELS["160"] = {"preset": "fast", "image_size": 160}
 
 
 def files(train, test, images=None):
@@ -44,25 +51,22 @@ daquar = files("daquar/train.csv", "daquar/validation.csv")
 coco = files("coco-vqa/train.jsonl", "coco-vqa/validation.jsonl")
 
 
-def hundred_labels(data, run):
-    training, test = daquar(data, run)
-    return training.select(random.Random(run).sample(range(len(training)), 100)), test
+def hundred_labels(load):
+    def fewer(data, run):
+        training, test = load(data, run)
+        return training.select(random.Random(run).sample(range(len(training)), 100)), test
 
-
-def little_coco(data, run):
-    parts = zip(coco(data, run), (300, 150), strict=True)
-    kept = ((examples, set(sorted(set(examples["image"]))[:pictures])) for examples, pictures in parts)
-    return [examples.filter(names.__contains__, input_columns="image") for examples, names in kept]
+    return fewer
 
 
 DATA_SETS = {
     "daquar": ("DAQUAR", daquar),
-    "hundred": ("DAQUAR, 100 labels", hundred_labels),
     "coco": ("COCO subset", coco),
-    "little": ("COCO, 300 pictures to 150", little_coco),
     "scans": ("VQA-RAD, unseen scans", unseen_scans),
     "rad": ("VQA-RAD, published split", files("vqa-rad/trainset.json", "vqa-rad/testset.json", "vqa-rad/images")),
 }
+NEW_PICTURES = ["daquar", "coco", "scans"]
+DATA_SETS |= {f"{name}100": (DATA_SETS[name][0], hundred_labels(DATA_SETS[name][1])) for name in NEW_PICTURES}
 
 
 def untrained(data, work, name, run):
@@ -75,53 +79,98 @@ def untrained(data, work, name, run):
     )
 
 
-def measure(data, work, name, model, run):
-    if model == "blip":
-        return untrained(data, work, name, run)
+def timed(data, work, name, model):
+    """Encoding, from the pace on a few pictures with an empty cache, and a run's fits, from that of two epochs."""
+    training, folder = DATA_SETS[name][1](data, 1)[0], work / f"{name}-{model}-1"
+    pictures, vqa = list(dict.fromkeys(training["image"])), pipeline("vqa", model=str(folder))
+    with tempfile.TemporaryDirectory() as scratch:
+        record = hf_mcan.train(training, scratch, preset=model, epochs=2, settings={"holdout": 0})
+    fitting = FITS * record["history"][-1]["train_runtime"] / 2 * read_json(folder / "training.json")["plan"]["epochs"]
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, HF_MCAN_CACHE=cache):
+        for part in (pictures[:2], pictures[2 : 2 + TIMED_PICTURES]):  # the first loads the networks
+            examples, started = training.filter(part.__contains__, input_columns="image"), time.perf_counter()
+            hf_mcan.predict(vqa, examples)
+    encoding = (time.perf_counter() - started) * len(pictures) / TIMED_PICTURES
+    write_json(work / f"{name}-{model}-time.json", {"encoding": encoding, "fitting": fitting})
+
+
+def trained(data, work, name, model, run):
     folder, options = work / f"{name}-{model}-{run}", MODELS[model]
-    if not folder.with_suffix(".json").exists():
-        training, test = DATA_SETS[name][1](data, run)
-        calibrates = not run and model in PRESETS and name not in ("hundred", "little", "rad")
-        settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
-        hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
-        write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test) | {"calibrated": calibrates})
-    return None
+    training, test = DATA_SETS[name][1](data, run)
+    calibrates = not run and model in PRESETS and name in NEW_PICTURES
+    settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
+    hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
+    write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test) | {"calibrated": calibrates})
 
 
-def results(work, name, model):
-    return [json.loads(file.read_text()) for file in sorted(work.glob(f"{name}-{model}-?.json"))]
+def measure(data, work, name, model, run):
+    if (work / f"{name}-{model}-{run}.json").exists():
+        return
+    if run == "time":
+        timed(data, work, name, model)
+    elif model == "blip":
+        untrained(data, work, name, int(run))
+    else:
+        trained(data, work, name, model, int(run))
 
 
-def accuracy(runs):
-    each = [one["accuracy"] for one in runs]
-    shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (len(each) > 1)
+def results(work, name, model, run="?"):
+    return [read_json(file) for file in sorted(work.glob(f"{name}-{model}-{run}.json"))]
+
+
+def accuracy(work, name, model, with_each=True):
+    each = [one["accuracy"] for one in results(work, name, model)]
+    shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (with_each and len(each) > 1)
     return f"{statistics.mean(each):.1f}{shown}" if each else "not run"
 
 
-def preset_row(work, name):
-    commonest = statistics.mean(one["commonest_answer_accuracy"] for one in results(work, name, "fast"))
-    firsts = [one for preset in PRESETS for one in results(work, name, preset)[:1] if one["calibrated"]]
-    scores = [accuracy(results(work, name, model)) for model in ("blind", "blip", *PRESETS)]
-    return [
-        DATA_SETS[name][0],
-        f"{commonest:.1f}",
-        *scores,
-        " / ".join(f"{one['calibration_error']:.1f}" for one in firsts),
-    ]
+def minutes(work, name, preset):
+    for seconds in results(work, name, preset, "time"):
+        return f"{seconds['encoding'] / 60:.0f} + {seconds['fitting'] / 60:.0f}"
+    return "not run"
 
+
+def preset_row(work, name, preset):
+    times = {row["Work"]: row["Ours (ms)"] for row in read_json(HERE / "results/speed-cpu.json")["rows"]}
+    return {
+        "Data": DATA_SETS[name][0],
+        "Preset": preset,
+        "Accuracy": accuracy(work, name, preset),
+        "With 100 labels": accuracy(work, f"{name}100", preset, with_each=False),
+        "Question only": accuracy(work, name, "blind", with_each=False),
+        "BLIP, untrained": accuracy(work, name, "blip", with_each=False),
+        "Calibration error": "".join(f"{one['calibration_error']:.1f}" for one in results(work, name, preset, 0)),
+        "Encoding + training (min)": minutes(work, name, preset),
+        "One answer (ms)": times[f"One question on a new picture: {preset}"],
+    }
+
+
+def publish_tables(work):
+    rows = [preset_row(work, name, preset) for name in NEW_PICTURES for preset in PRESETS]
+    publish("accuracy", list(rows[0]), [list(row.values()) for row in rows], page="results.md")
+    for table, (page, names, models) in COMPARISONS.items():
+        rows = [[title, *(accuracy(work, name, model) for name in names)] for model, title in models.items()]
+        publish(table, ["Model", *(DATA_SETS[name][0] for name in names)], rows, page=page)
+
+
+COMPARISONS = {
+    "families": ("results.md", ["coco", "rad"], {"fast": "mcan"} | {name: name for name in FAMILIES}),
+    "quicker": (
+        "speed.md",
+        ["coco", "scans"],
+        {"fp32": "fast, in fp32", "fast": "fast", "160": "fast, --image-size 160"},
+    ),
+}
+EVERYTHING = [
+    *(f"{name}{few}:{preset}" for name in NEW_PICTURES for few in ("", "100") for preset in PRESETS),
+    *(f"{name}:{floor}" for name in NEW_PICTURES for floor in ("blind", "blip")),
+    *(f"{name}:{model}" for _, names, models in COMPARISONS.values() for name in names for model in models),
+]
 
 if __name__ == "__main__":
-    data, work, *asked = sys.argv[1:]
-    data, work = Path(data), Path(work)
-    pairs = [f"{name}:{model}" for name in DATA_SETS for model in ("blind", "blip", *PRESETS)]
-    for name, model, run in (
-        one.split(":") for one in asked or [f"{pair}:{run}" for pair in pairs for run in range(RUNS)]
-    ):
-        measure(data, work, name, model, int(run))
-    header = ["Data", "Commonest answer", "Question only", "BLIP, untrained", *PRESETS, "Calibration error, by preset"]
-    publish(
-        "accuracy",
-        header,
-        [preset_row(work, name) for name in DATA_SETS if results(work, name, "fast")],
-        page="results.md",
-    )
+    data, work = map(Path, sys.argv[1:3])
+    everything = [f"{pair}:{run}" for pair in EVERYTHING for run in range(RUNS)]
+    everything += [f"{name}:{preset}:time" for name in NEW_PICTURES for preset in PRESETS]
+    for one in sys.argv[3:] or everything:
+        measure(data, work, *one.split(":"))
+    publish_tables(work)

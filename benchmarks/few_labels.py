@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from measuring import HERE, alternate, publish, ratio
+from new_pictures import blip_asker
 from transformers import pipeline
 
 import hf_mcan
@@ -20,6 +21,7 @@ from hf_mcan.labelling.teacher import Asked
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER
 from hf_mcan.processing.pictures import read_picture
 from hf_mcan.support.figures import BLUE, GREY, new_figure
+from hf_mcan.support.files import read_json, write_json
 
 QUESTIONS = [
     "Is there a person in the picture?",
@@ -28,6 +30,7 @@ QUESTIONS = [
     "Is there any food in the picture?",
     "Is it day or night?",
 ]
+STYLES = [{"color": BLUE, "marker": "o"}, {"color": "black", "ls": "--"}, {"color": GREY, "marker": "s"}]
 
 
 def taught(examples, file):
@@ -42,28 +45,28 @@ def curve(data, work):
     alone = 100 * statistics.mean(question_score(answer or "", right) for answer, right in pairs)
 
     def accuracy(name, sources, **settings):
-        hf_mcan.train(sources, work / name, resume=True, settings={"holdout": 0} | settings)
-        return hf_mcan.evaluate(work / name, test)["accuracy"]
+        if not (file := work / f"{name}.json").exists():
+            hf_mcan.train(sources, work / name, resume=True, settings={"holdout": 0} | settings)
+            write_json(file, hf_mcan.evaluate(work / name, test))
+        return read_json(file)["accuracy"]
 
     rows = []
     for count in (0, 100, 500, len(people)):
-        sources = [teachers, people.select(order[:count])] if count else [teachers]
-        rows.append([count, accuracy(f"ours-{count}", sources), alone, accuracy(f"blind-{count}", sources, blind=True)])
-    header = ["People's answers", "Ours", "The teacher alone", "The question alone"]
+        own = [people.select(order[:count])] * bool(count)
+        ours, blind = (
+            accuracy(f"ours-{count}", [teachers, *own]),
+            accuracy(f"blind-{count}", [teachers, *own], blind=True),
+        )
+        rows.append([count, ours, alone, blind, accuracy(f"people-{count}", own) if 0 < count < len(people) else None])
+    header = ["People's answers", "Ours", "The teacher alone", "The question alone", "Ours, without the teacher's rows"]
     with new_figure(6, 3.4, HERE.parent / "docs" / "few-labels.png") as figure:
         axes = figure.subplots()
-        for column, style in enumerate(
-            [{"color": BLUE, "marker": "o"}, {"color": "black", "ls": "--"}, {"color": GREY, "marker": "s"}], 1
-        ):
+        for column, style in enumerate(STYLES, 1):
             axes.plot([f"{row[0]:,}" for row in rows], [row[column] for row in rows], label=header[column], **style)
         axes.set(xlabel=header[0], ylabel="Accuracy on new pictures (%)")
         axes.legend()
-    publish(
-        "few-labels",
-        header,
-        [[f"{count:,}", *(f"{one:.1f}" for one in rest)] for count, *rest in rows],
-        page="results.md",
-    )
+    cells = [[f"{count:,}", *("" if one is None else f"{one:.1f}" for one in rest)] for count, *rest in rows]
+    publish("few-labels", header, cells, page="results.md")
 
 
 def student(data, work):
@@ -78,21 +81,22 @@ def student(data, work):
     own = [[row["answer"] for row in test if row["question"] == question] for question in QUESTIONS]
     commonest = 100 * sum(answers.count(statistics.mode(answers)) for answers in own) / len(test)
     vqa, teacher = pipeline("vqa", model=str(work / "student")), BlipTeacher(DEFAULT_GROUNDER, torch.device("cpu"))
-    asked = [Asked(question, None) for question in QUESTIONS]
+    asked, published = [Asked(question, None) for question in QUESTIONS], blip_asker()
     seconds = alternate(
         {
             "student": lambda turn: vqa(pictures[turn], QUESTIONS),
+            "published": lambda turn: published(pictures[turn], QUESTIONS),
             "teacher": lambda turn: teacher.answer(read_picture(pictures[turn]), asked),
         },
         10,
     )
-    header = ["Agreement on new pictures", "Each question's commonest answer", "Speed-up for a picture"]
-    publish(
-        "student",
-        header,
-        [[f"{scores['agreement']:.1f}", f"{commonest:.1f}", f"{ratio(seconds, 'teacher', 'student'):.1f}x"]],
-        page="results.md",
-    )
+    cells = {
+        "Agreement on new pictures": f"{scores['agreement']:.1f}",
+        "Each question's commonest answer": f"{commonest:.1f}",
+        "Speed-up over the teacher, as label runs it": f"{ratio(seconds, 'teacher', 'student'):.1f}x",
+        "Over BLIP as published": f"{ratio(seconds, 'published', 'student'):.1f}x",
+    }
+    publish("student", list(cells), [list(cells.values())], page="results.md")
 
 
 if __name__ == "__main__":

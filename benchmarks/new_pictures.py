@@ -20,7 +20,7 @@ PEER = "Salesforce/blip-vqa-base"
 SUBJECTS = ["dog", "table", "woman", "bus", "umbrella"]
 FORMS = ["What color is the {}?", "Is there a {} in the picture?", "Where is the {}?", "What is next to the {}?"]
 QUESTIONS = [form.format(subject) for form in FORMS for subject in SUBJECTS]
-ENCODED_AT_ONCE = 8
+ENCODED_IN_A_TURN = 40
 
 
 def photographs(folder, count):
@@ -32,11 +32,11 @@ def photographs(folder, count):
     return [str(folder / f"{number}.jpg") for number in range(count)]
 
 
-def untrained(folder, picture, preset):
+def untrained(folder, picture, preset, **options):
     """What `train` makes. Its weights do not change its speed."""
     rows = [{"image": picture, "question": question, "answer": SUBJECTS[n % 5]} for n, question in enumerate(QUESTIONS)]
-    hf_mcan.train(Dataset.from_list(rows), folder / preset, epochs=0, preset=preset, settings={"holdout": 0})
-    return pipeline("visual-question-answering", model=str(folder / preset))
+    hf_mcan.train(Dataset.from_list(rows), folder, epochs=0, preset=preset, settings={"holdout": 0}, **options)
+    return pipeline("visual-question-answering", model=str(folder))
 
 
 def blip_asker():
@@ -60,10 +60,11 @@ def blip_asker():
     return ask
 
 
-def pipeline_rows(rounds):
+def pipeline_rows(rounds, encoded_pictures):
     with tempfile.TemporaryDirectory() as name:
-        pictures = photographs(folder := Path(name), max(rounds + 1, ENCODED_AT_ONCE))
-        askers = {preset: untrained(folder, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
+        pictures = photographs(folder := Path(name), max(rounds + 1, encoded_pictures))
+        askers = {preset: untrained(folder / preset, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
+        askers["fast, at 160 pixels"] = untrained(folder / "small", pictures[-1], "fast", image_size=160)
         exact = askers["fast, in fp32"] = pipeline("visual-question-answering", model=str(folder / "fast"))
         exact.processor.encoder = exact.processor.encoder.in_half(False)
         hf_mcan.export(folder / "fast", folder / "exported", int8=True)
@@ -77,16 +78,22 @@ def pipeline_rows(rounds):
             return [row(f"{work}: {name}", seconds, name, against="BLIP") for name in names]
 
         def encoding(encoder):
-            return lambda turn: list(encoder.encode(pixels_of(one, encoder) for one in pictures[:ENCODED_AT_ONCE]))
+            def encode(turn):
+                share = pictures[max(turn - 1, 0) * ENCODED_IN_A_TURN : max(turn * ENCODED_IN_A_TURN, 1)]
+                return list(encoder.encode(pixels_of(one, encoder) for one in share))
+
+            return encode
 
         def command(*words):
             return lambda turn: subprocess.run(
                 [sys.executable, *words, pictures[0], QUESTIONS[0]], check=True, capture_output=True
             )
 
-        encoded = alternate(
-            {"baseline": encoding(exact.processor.encoder), "ours": encoding(askers["fast"].processor.encoder)}, rounds
+        encoders = {"baseline": exact.processor.encoder, "ours": askers["fast"].processor.encoder}
+        turns = alternate(
+            {name: encoding(one) for name, one in encoders.items()}, encoded_pictures // ENCODED_IN_A_TURN
         )
+        encoded = {name: [sum(seconds)] for name, seconds in turns.items()}
         started = alternate(
             {
                 "baseline": command("-m", "hf_mcan", "ask", folder / "fast"),
@@ -97,6 +104,6 @@ def pipeline_rows(rounds):
         return [
             *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), rounds),
             *against_blip("20 questions on a new picture", QUESTIONS, ["fast", "balanced"], 2),
-            row(f"Encoding {ENCODED_AT_ONCE} photographs", encoded, "ours", against="the encoder in fp32"),
+            row(f"Encoding {encoded_pictures:,} photographs", encoded, "ours", against="the encoder in fp32"),
             row("From launch to the first answer: runner.py", started, "ours", against="hf-mcan ask"),
         ]

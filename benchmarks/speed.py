@@ -139,8 +139,16 @@ def model_rows(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4)
-    rounds = parser.parse_args().rounds
+    parser.add_argument(
+        "--avx2", action="store_true", help="only the rows that start from a picture, as their own table"
+    )
+    arguments = parser.parse_args()
     torch.manual_seed(0)
-    rows, note = model_rows(rounds)
     header = ["Work", "Against", "Ours (ms)", "Theirs (ms)", "Speed-up", "Our GFLOP/s"]
-    publish(f"speed-{DEVICE}", header, rows + (pipeline_rows(rounds) if DEVICE == "cpu" else []), note)
+    if arguments.avx2:
+        assert torch.backends.cpu.get_cpu_capability() == "AVX2"
+        publish("speed-avx2", header[:-1], [one[:-1] for one in pipeline_rows(arguments.rounds, 40)])
+    else:
+        rows, note = model_rows(arguments.rounds)
+        rows += pipeline_rows(arguments.rounds, 1000) if DEVICE == "cpu" else []
+        publish(f"speed-{DEVICE}", header, rows, note)

@@ -28,8 +28,9 @@ WITH_GLOVE = [
     "mcan:question_encoder=lstm,freeze_words=false",
 ]
 # The scenes are plentiful and have few words, so a narrow model with no noise or dropout will do.
-SCENE_FLAGS = "--text-encoder none --epochs 6 --seeds 2"
-SCENE_SETTINGS = "hidden_size=48 word_dim=48 feature_noise=0 dropout=0 batch_size=128"
+SCENE_FLAGS = "--text-encoder none --epochs 8 --seeds 2"
+SCENE_SETTINGS = "hidden_size=48 word_dim=48 feature_noise=0 dropout=0"
+OWN_FLAGS = {"mcan": ["--set=num_attention_heads=2"]}
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--output", type=Path, required=True)
@@ -38,7 +39,7 @@ parser.add_argument("--vectors")
 arguments, flags = parser.parse_known_args()
 output, studies = arguments.output, arguments.study or list(STUDIES)
 
-if not any(flag.startswith("--eval") for flag in flags):
+if on_scenes := not any(flag.startswith("--eval") for flag in flags):
     generate(scenes := output / "scenes")
     data = [scenes / "train.jsonl", "--eval", scenes / "test.jsonl", "--features", scenes / "features"]
     flags = [*data, *SCENE_FLAGS.split(), *(f"--set={one}" for one in SCENE_SETTINGS.split()), *flags]
@@ -52,6 +53,7 @@ def compare(models, folder, *extra):
 
 
 for paper in ("mcan", "hiecoatt"):
-    compare([model for study in studies for model in STUDIES[study] if model.startswith(paper)], paper)
+    models = [model for study in studies for model in STUDIES[study] if model.startswith(paper)]
+    compare(models, paper, *OWN_FLAGS.get(paper, []) * on_scenes)
 if arguments.vectors and "questions" in studies:
     compare(WITH_GLOVE, "glove", "--glove", arguments.vectors)

@@ -17,7 +17,7 @@ import hf_mcan
 COLOURS = ["red", "green", "blue", "yellow"]
 SHAPES = ["cube", "ball", "cone", "ring"]
 NAMES = COLOURS + SHAPES
-YES_NO = ["yes", "no"]
+YES_NO, SIDES, HEIGHTS = ["yes", "no"], ["left", "right"], ["top", "bottom"]
 SPLITS = {"train": 20_000, "test": 4_000}
 WIDTH, NOISE = 32, 0.1
 CLEAR_GAP = 0.1  # a relation is asked only where it is plain
@@ -70,6 +70,14 @@ def before(axis):
     return answer
 
 
+def side(axis, halves):
+    def answer(scene, name, _):
+        gap = (things := only(scene, name)) and getattr(things[0], axis) - 0.5
+        return gap and abs(gap) > CLEAR_GAP and halves[gap > 0]
+
+    return answer
+
+
 def nearest(scene, name, _):
     if not (things := only(scene, name)):
         return None
@@ -80,6 +88,8 @@ def nearest(scene, name, _):
 # The question's type, its text, the names that fill it, its answers, and the answer in a scene that has one.
 FORMS = [
     ("attribute", "what colour is the {}", SHAPES, COLOURS, colour_of),
+    ("attribute", "which side is the {} thing on", NAMES, SIDES, side("x", SIDES)),
+    ("attribute", "how high is the {} thing", NAMES, HEIGHTS, side("y", HEIGHTS)),
     ("count", "how many {} things are there", NAMES, ["0", "1", "2", "3"], count),
     ("comparison", "are there more {} things than {} things", NAMES, YES_NO, more),
     ("comparison", "does the {} have the colour of the {}", SHAPES, YES_NO, same_colour),

@@ -71,13 +71,13 @@ register_family(
         small_data={"num_hidden_layers": 1, "num_attention_heads": 4},
     ),
 )
-for _form in ("parallel", "alternating"):
+for _form, _scale in (("parallel", 16), ("alternating", 4)):
     register_family(
         f"hiecoatt-{_form}",
         Family(
             HieCoAttForVisualQuestionAnswering,
             sizes={"hidden_size": 1, "fused_size": 2},
-            small_data={"dropout": 0.1, "output_scale": 8},
+            small_data={"dropout": 0.1, "output_scale": _scale},
             variant={"co_attention": _form},
             paper="hiecoatt",
         ),
@@ -98,7 +98,6 @@ register_family(
         sizes={"hidden_size": 1, "lstm_size": 0.5},
         small_data={"num_hidden_layers": 1, "dropout": 0.1, "region_scale": 11},
         paper="dcn",
-        rate=2,
     ),
 )
 for _name in ("mfb", "mfh"):
@@ -110,6 +109,7 @@ for _name in ("mfb", "mfh"):
             small_data={"rank_factor": 3, "output_scale": 16},
             variant={"high_order": _name == "mfh"},
             paper=_name,
+            rate=2,
         ),
     )
 register_family(

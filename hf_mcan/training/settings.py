@@ -18,6 +18,7 @@ from .recipe import NO_ENCODER, Recipe
 from .recipes import SMALL_DATA, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
+SHALLOW = 2  # layers; a deeper stack learns little at their rate
 # These follow from the data, the encoders or the calibration.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
 DERIVED_FIELDS |= {"logit_scale", "logit_shift", "image_blocks_config", "whole_by_box", "grounded_dim"}
@@ -78,6 +79,8 @@ def fitting_recipe(
     if recipe.name == SMALL_DATA and isinstance(width := changes.get("hidden_size"), int) and width > 1:
         sized = recipe.config | FAMILIES[recipe.model].config_at(width)
         recipe = replace(recipe, config=sized, learning_rate=small_data_rate(recipe.model, width))
+    if recipe.name == SMALL_DATA and isinstance(depth := changes.get("num_hidden_layers"), int) and depth > 1:
+        recipe = replace(recipe, learning_rate=recipe.learning_rate * min(1, SHALLOW / depth))
     config = dict(recipe.config)
     if has_text_encoder and "question_encoder" in config_fields(recipe.model):
         config["question_encoder"] = "linear"

@@ -386,3 +386,13 @@ def test_real_data_in_its_own_layouts(real_data, encoder, tmp_path):
         model = tmp_path / str(count)
         hf_mcan.train(**case, output=model, encoder=None if "features" in case else encoder, **QUICK)
         assert hf_mcan.evaluate(model, **case)["questions"] == len(hf_mcan.predict(model, **case)) == count
+
+
+def test_a_deep_model_gets_a_lower_rate_unless_one_is_given(task, tmp_path):
+    def rate(**settings):
+        options = {"features": task["features"], "text_encoder": "none", "epochs": 0, "overwrite": True}
+        record = hf_mcan.train(task["data"], tmp_path, settings=NOTHING_RANDOM | settings, **options)
+        return record["plan"]["learning_rate"]
+
+    assert rate() == rate(num_hidden_layers=2) == pytest.approx(3 * rate(num_hidden_layers=6))
+    assert rate(num_hidden_layers=6, learning_rate=0.01) == 0.01
