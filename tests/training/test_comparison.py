@@ -75,22 +75,20 @@ def test_the_scenes_are_seeded_and_their_answers_balanced(tmp_path):
     assert (tmp_path / "a/train.jsonl").read_text() == (tmp_path / "b/train.jsonl").read_text()
     examples, regions = hf_mcan.load_examples(tmp_path / "a/train.jsonl"), hf_mcan.load_regions(tmp_path / "a/features")
     assert len(regions) == 3000 and regions["train-0"].boxes.max() <= 1
-    for kind in set(examples["question_type"]):
-        counts = Counter(row["answer"] for row in examples if row["question_type"] == kind).values()
+    forms = [tuple(question.split()[:2]) for question in examples["question"][:]]
+    for form in set(forms):
+        counts = Counter(
+            answer for own, answer in zip(forms, examples["answer"][:], strict=True) if own == form
+        ).values()
         assert max(counts) < 1.6 * min(counts)
     scene = [
         scenes.Thing("red", "cube", 0.1, 0.9),
         scenes.Thing("blue", "ball", 0.8, 0.2),
         scenes.Thing("blue", "cone", 0.3, 0.9),
     ]
-    answers = [
-        form[-1](scene, *names)
-        for form, names in zip(
-            scenes.FORMS, ["ball -", "blue -", "red blue", "ball cone", "red ball", "red ball", "red -"], strict=True
-        )
-        for names in [names.split()]
-    ]
-    assert answers == ["blue", "2", "no", "yes", "yes", "no", "cone"]
+    asked = ["ball -", "red -", "ball -", "blue -", "red blue", "ball cone", "red ball", "red ball", "red -"]
+    answers = [form[-1](scene, *names.split()) for form, names in zip(scenes.FORMS, asked, strict=True)]
+    assert answers == ["blue", "left", "top", "2", "no", "yes", "yes", "no", "cone"]
 
 
 def test_a_paired_interval_sees_a_small_steady_gain_and_not_one_that_seeds_explain():
