@@ -100,7 +100,7 @@ register_family(
         paper="dcn",
     ),
 )
-for _name in ("mfb", "mfh"):
+for _name, _rate in (("mfb", 2), ("mfh", 1)):
     register_family(
         _name,
         Family(
@@ -109,7 +109,7 @@ for _name in ("mfb", "mfh"):
             small_data={"rank_factor": 3, "output_scale": 16},
             variant={"high_order": _name == "mfh"},
             paper=_name,
-            rate=2,
+            rate=_rate,
         ),
     )
 register_family(
@@ -117,7 +117,7 @@ register_family(
     Family(
         BUTDForVisualQuestionAnswering,
         sizes={"hidden_size": 1, "fused_size": 2},
-        small_data={"dropout": 0.1, "classifier_dropout": 0.2},
+        small_data={"dropout": 0.1, "classifier_dropout": 0.2, "output_scale": 16},
         paper="butd",
     ),
 )
