@@ -100,7 +100,7 @@ def trained(data, work, name, model, run):
     calibrates = not run and model in PRESETS and name in NEW_PICTURES
     settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
     hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
-    write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test) | {"calibrated": calibrates})
+    write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test))
 
 
 def measure(data, work, name, model, run):
