@@ -79,7 +79,8 @@ def label(
     name = str(teacher or DEFAULT_GROUNDER)
     mark = MODEL + (name if server else public_names(name)[0])
     with held(output):
-        records = _merged(output, as_records(examples, output))
+        old = _rows_of(output) if output.exists() else []
+        records = _merged(old, as_records(examples, output), output)
         pending: dict[str, list[tuple[dict, Asked]]] = {}
         for record, picture, asked in records:
             if record.get("answer") in (None, ""):
@@ -91,7 +92,7 @@ def label(
         if pending:
             chosen = ServerTeacher(name, server) if server else _local_teacher(name, device)
             _teach(chosen, pending, journal, output, records)
-        else:
+        elif len(records) > len(old):
             write_table(output, [record for record, *_ in records])
     return {"rows": len(records), "unanswered": sum(record.get("answer") in (None, "") for record, *_ in records)}
 
@@ -107,17 +108,19 @@ def _local_teacher(name: str, device: torch.device) -> Teacher:
     return make(name, device)
 
 
-def _merged(output: Path, new: list[dict]) -> list[tuple[dict, str, Asked]]:
-    """The table's rows and then the new ones, each with its picture and what is asked."""
-    rows = []
-    if output.exists():
-        if "labelled_by" not in (table := Table(output)).names:
-            raise InputError(f"{output} exists, and `label` did not write it. Choose another name.")
-        rows = [
-            (record, os.path.realpath(one["image"]), _asked(one))
-            for record, one in zip(table.records, table.examples, strict=True)
-        ]
-    known = {row[1:] for row in rows}
+def _rows_of(output: Path) -> list[tuple[dict, str, Asked]]:
+    """Each with its picture and what is asked."""
+    if "labelled_by" not in (table := Table(output)).names:
+        raise InputError(f"{output} exists, and `label` did not write it. Choose another name.")
+    return [
+        (record, os.path.realpath(one["image"]), _asked(one))
+        for record, one in zip(table.records, table.examples, strict=True)
+    ]
+
+
+def _merged(old: list[tuple[dict, str, Asked]], new: list[dict], output: Path) -> list[tuple[dict, str, Asked]]:
+    """The table's rows and then the new ones."""
+    rows, known = list(old), {row[1:] for row in old}
     for record in new:
         row = record, os.path.realpath(output.parent / record["image"]), _asked(record)
         record |= {name: record.get(name) for name in ("answer", "score", "labelled_by", "teacher_answers")}

@@ -75,6 +75,9 @@ def test_peoples_answers_win_and_alone_count_as_accuracy(trained, pictures, enco
 def test_a_table_with_nothing_to_ask_is_still_written(trained, shapes, tmp_path):
     assert hf_mcan.label(shapes / "test.csv", tmp_path / "a.csv", teacher=trained) == {"rows": 24, "unanswered": 0}
     assert load_examples(tmp_path / "a.csv")["answer"][:] == load_examples(shapes / "test.csv")["answer"][:]
+    (tmp_path / "a.csv").write_text(titled := "Checked in May\n" + (tmp_path / "a.csv").read_text())
+    assert hf_mcan.label(shapes / "test.csv", tmp_path / "a.csv", teacher=trained)["rows"] == 24
+    assert (tmp_path / "a.csv").read_text() == titled
 
 
 def test_blip_teaches_what_it_would_generate(blip, picture, monkeypatch):
