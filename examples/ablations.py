@@ -46,8 +46,8 @@ if on_scenes := not any(flag.startswith("--eval") for flag in flags):
     studies = arguments.study or [study for study in STUDIES if study != "questions"]
 
 
-def compare(models, folder, *extra):
-    command = [sys.executable, "-m", "hf_mcan", "compare", *flags, "--output", output / folder, *extra]
+def compare(models, folder, *defaults):
+    command = [sys.executable, "-m", "hf_mcan", "compare", *defaults, *flags, "--output", output / folder]
     if models and (status := subprocess.call(command + [f"--model={model}" for model in models])):
         sys.exit(status)
 

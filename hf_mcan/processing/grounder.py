@@ -53,12 +53,14 @@ class Grounder(ImageEncoder):
 
     def look(self, pixels: np.ndarray) -> Tensor:
         """The states of one `resize`d picture. It is not looked at again if it was the last one."""
-        network, content = self.network, pixels.tobytes()
+        content = pixels.tobytes()
         if (last := self._last_look) is None or last[0] != content:
-            with torch.inference_mode():
-                pixel_values = self.normalizer(torch.from_numpy(pixels[None].copy())).to(self._device)
-                last = self._last_look = content, network.look(pixel_values)
+            last = self._last_look = content, self._look_at([pixels])
         return last[1].to(self._device, self.dtype)
+
+    @torch.inference_mode()
+    def _look_at(self, pixels: Sequence[np.ndarray]) -> Tensor:
+        return self.network.look(self.normalizer(torch.from_numpy(np.stack(pixels))).to(self._device))
 
     def read(self, pixels: np.ndarray, questions: Sequence[str]) -> np.ndarray:
         """(questions, width)."""
@@ -78,10 +80,8 @@ class Grounder(ImageEncoder):
         """
         if len(pixels) == 1:
             return self.read(pixels[0], questions[0])[None]
-        network = self.network
         with torch.inference_mode():
-            seen = network.look(self.normalizer(torch.from_numpy(np.stack(pixels))).to(self._device))
-            readings = network.read(seen, [one for own in questions for one in own])
+            readings = self.network.read(self._look_at(pixels), [one for own in questions for one in own])
         return readings.unflatten(0, (len(pixels), -1)).cpu().numpy()
 
     def answer_table(self, answers: Sequence[str]) -> Tensor:

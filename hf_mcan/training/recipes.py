@@ -66,9 +66,9 @@ PAPER_RECIPES = {
 }
 
 
-def small_data_rate(model: str, width: int) -> float:
-    """Adam's best rate falls as the width grows."""
-    return 2e-3 * FAMILIES[model].rate * min(1, 128 / width)
+def small_data_rate(model: str, width: int, depth: int = 1) -> float:
+    """Adam's best rate falls as the width grows, and a stack of more than two layers learns little at theirs."""
+    return 2e-3 * FAMILIES[model].rate * min(1, 128 / width) * min(1, 2 / depth)
 
 
 def are_foreign(questions: Sequence[str]) -> bool:

@@ -18,7 +18,6 @@ from .recipe import NO_ENCODER, Recipe
 from .recipes import SMALL_DATA, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
-SHALLOW = 2  # layers; a deeper stack learns little at their rate
 # These follow from the data, the encoders or the calibration.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
 DERIVED_FIELDS |= {"logit_scale", "logit_shift", "image_blocks_config", "whole_by_box", "grounded_dim"}
@@ -76,11 +75,8 @@ def fitting_recipe(
     has_text_encoder = changes.get("text_encoder", recipe.text_encoder) != NO_ENCODER
     if has_glove and has_text_encoder:
         raise InputError("Give --glove or --text-encoder, not both.")
-    if recipe.name == SMALL_DATA and isinstance(width := changes.get("hidden_size"), int) and width > 1:
-        sized = recipe.config | FAMILIES[recipe.model].config_at(width)
-        recipe = replace(recipe, config=sized, learning_rate=small_data_rate(recipe.model, width))
-    if recipe.name == SMALL_DATA and isinstance(depth := changes.get("num_hidden_layers"), int) and depth > 1:
-        recipe = replace(recipe, learning_rate=recipe.learning_rate * min(1, SHALLOW / depth))
+    if recipe.name == SMALL_DATA:
+        recipe = _resized(recipe, changes)
     config = dict(recipe.config)
     if has_text_encoder and "question_encoder" in config_fields(recipe.model):
         config["question_encoder"] = "linear"
@@ -90,6 +86,16 @@ def fitting_recipe(
         config = {name: value for name, value in config.items() if name not in NEED_TEXT_TOWER}
     # The first regions of a detector are its best, but those of a grid are the top of the picture.
     return with_settings(replace(recipe, config=config, max_regions=None if has_grid else recipe.max_regions), changes)
+
+
+def _resized(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    """The other widths and the rate follow the user's width and depth. `with_settings` refuses a bad one later."""
+    sizes = {name: value for name, value in changes.items() if isinstance(value, int) and value > 1}
+    usual = recipe.config.get("hidden_size", 1)
+    width, depth = sizes.get("hidden_size", usual), sizes.get("num_hidden_layers", 1)
+    config = recipe.config | FAMILIES[recipe.model].config_at(width) if "hidden_size" in sizes else recipe.config
+    share = small_data_rate(recipe.model, width, depth) / small_data_rate(recipe.model, usual)
+    return replace(recipe, config=config, learning_rate=recipe.learning_rate * share)
 
 
 def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]) -> Recipe:
@@ -119,5 +125,6 @@ def fine_tuning_recipe(
     recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, **limits)
     if recipe.name == SMALL_DATA:
         width = getattr(old.config, "hidden_size", old.model.output_size)
-        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * small_data_rate(recipe.model, width))
+        rate = small_data_rate(recipe.model, width, getattr(old.config, "num_hidden_layers", 1))
+        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * rate)
     return with_settings(recipe, changes)

@@ -396,3 +396,12 @@ def test_a_deep_model_gets_a_lower_rate_unless_one_is_given(task, tmp_path):
 
     assert rate() == rate(num_hidden_layers=2) == pytest.approx(3 * rate(num_hidden_layers=6))
     assert rate(num_hidden_layers=6, learning_rate=0.01) == 0.01
+
+
+def test_a_deep_model_is_fine_tuned_at_a_lower_rate_too(task, tmp_path):
+    def rate(depth):
+        options, first = {"features": task["features"], "epochs": 0}, tmp_path / f"first-{depth}"
+        hf_mcan.train(task["data"], first, text_encoder="none", settings={"num_hidden_layers": depth}, **options)
+        return hf_mcan.train(task["data"], tmp_path / f"{depth}", from_model=first, **options)["plan"]["learning_rate"]
+
+    assert rate(2) == pytest.approx(3 * rate(6))
