@@ -27,7 +27,7 @@ from .recipe import NO_ENCODER, Recipe
 from .rehearsal import Rehearsal, remember
 from .run_folder import RunFolder
 from .stages import fit_stages
-from .teaching import without_overruled
+from .teaching import warn_if_taught_by, without_overruled
 
 COMMON_QUESTIONS = 8
 
@@ -100,6 +100,7 @@ def train(
         likely, image_encoder, grounder = wishes.announce(image_encoder, eval is not None, device)
 
         questions = without_overruled(reader.join(examples, image_encoder, grounder))
+        warn_if_taught_by(likely.grounder, questions)
         rehearsal = Rehearsal.of(from_model, questions) if from_model and likely.rehearsal else None
         has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
         sized_to = rehearsal.mixed_into(questions) if rehearsal else questions

@@ -1,6 +1,7 @@
 """A pretrained VQA model's answer scores as a prior."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +102,23 @@ def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, p
     hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
     answers = {one["answer"] for one in hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)}
     assert answers > {"thing0", "red", "pink"} and "[PAD]" not in answers
+
+
+@pytest.mark.parametrize(
+    ("people", "answers", "is_own", "warns"),
+    [(100, 100, True, True), (99, 99, True, False), (100, 2, True, False), (100, 100, False, False)],
+)
+def test_the_grounders_own_rows_are_warned_of_beside_enough_open_answers(
+    people, answers, is_own, warns, blip, encoder, picture, cli
+):
+    marks = ["person"] * people + [f"model:{blip.name if is_own else 'another'}"] * 3
+    rows = [
+        {"image": picture, "question": f"what {n}", "answer": f"thing{n % answers}", "labelled_by": mark}
+        for n, mark in enumerate(marks)
+    ]
+    flags = f"--encoder {encoder} --text-encoder none --epochs 0 --set holdout=0 --set grounder={blip}"
+    status, _, log = cli(f"train {write_table(Path('a.csv'), rows)} -o model {flags}")
+    assert status == 0 and (f"3 answers come from {blip.name}" in log) == warns
 
 
 def test_the_default_preset_is_announced_with_its_time(blip, encoder, text_encoder, shapes, cli, monkeypatch):
