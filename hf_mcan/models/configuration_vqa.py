@@ -35,6 +35,7 @@ class VQAConfig(PreTrainedConfig):
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
         logit_scale, logit_shift: The calibration, applied to every logit.
+        logit_knee: Its last step, which the loss does not see: above this, logits rise at a tenth of their pace.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
             Checkpoints that lack this field were trained so.
     """
@@ -59,6 +60,7 @@ class VQAConfig(PreTrainedConfig):
     logit_shift: float | int = 0.0
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
+    logit_knee: float | int | None = None
 
     keys_to_ignore_at_inference = [
         "text_weights",
@@ -93,6 +95,9 @@ class VQAConfig(PreTrainedConfig):
     @property
     def reads_whole_image(self) -> bool:
         return (self.answer_prior or self.answer_mentions) and not self.blind
+
+    def set_calibration(self, scale: float = 1.0, shift: float = 0.0, knee: float | None = None) -> None:
+        self.logit_scale, self.logit_shift, self.logit_knee = scale, shift, knee
 
     def name_answers(self, names: Sequence[str]) -> None:
         self.id2label = dict(enumerate(names))

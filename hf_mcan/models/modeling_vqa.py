@@ -16,7 +16,7 @@ from .configuration_vqa import VQAConfig
 from .grounded_prior import GroundedPrior
 from .image_blocks import ImageBlocks
 from .inputs import Inputs
-from .layers import Standardizer, add_outputs, with_rows
+from .layers import Standardizer, add_outputs, bent, with_rows
 from .onednn import fast_linear_layers
 from .outputs import VQAModelOutput, VQAOutput
 from .pretrained_vqa import VQAPreTrainedModel
@@ -257,7 +257,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         config = self.config
         config.name_answers([config.id2label[index] for index in range(config.num_labels)])
         if any(name.startswith("classifier.") for name in resized):  # a new head, which nothing old describes
-            config.logit_scale, config.logit_shift = 1.0, 0.0
+            config.set_calibration()
             if self.answer_text is not None or self.grounded_prior is not None:
                 self.answer_text = self.grounded_prior = config.grounded_dim = None
                 config.answer_vectors = config.answer_prior = config.answer_mentions = False
@@ -340,7 +340,7 @@ class VQAForAnswering(VQAPreTrainedModel):
             logits = logits.masked_fill(choice_mask == 0, NOT_OFFERED)
         loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)
         extras = {name: value for name, value in output.items() if name not in ("pooler_output", "whole_image")}
-        return VQAOutput(loss=loss, logits=logits, **extras)
+        return VQAOutput(loss=loss, logits=bent(logits, self.config.logit_knee), **extras)
 
     def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
         examples = None if cells is None else cells / self.config.num_labels

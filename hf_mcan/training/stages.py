@@ -87,12 +87,13 @@ def fit_stages(
                 blind = FoldsAnswerer(fits, parts)
             answerer = FoldsAnswerer([answerer for answerer, _ in runs], parts)
             record |= verdict(answerer, blind, may_calibrate=recipe.calibrate and recipe.epochs > 0)
-        record["calibration"] = [runs[0][0].model.config.logit_scale, runs[0][0].model.config.logit_shift]
+        config = runs[0][0].model.config
+        record["calibration"] = [config.logit_scale, config.logit_shift, config.logit_knee]
         if is_main_process():
             write_json(saved_result, record)
     recipe = replace(recipe, epochs=record.get("stopped_after", recipe.epochs))
     final = fitted("final", Fold(questions, None))[0] if refits else first
-    final.model.config.logit_scale, final.model.config.logit_shift = record["calibration"]
+    final.model.config.set_calibration(*record["calibration"])
     return final, record | {"refitted": refits}
 
 

@@ -62,8 +62,11 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
 
 
 def _calibrate(answerer: FoldsAnswerer, sample: Questions) -> None:
+    configs = [fit.model.config for fit in answerer.fits]
+    for config in configs:
+        config.logit_knee = None  # a parent's; its scale and shift were trained through, and stay
     logits = pad_sequence(answerer.logits(sample), batch_first=True, padding_value=NOT_OFFERED)
     correct = torch.from_numpy(Outcome.of(answerer, sample).scores).float()
-    scale, shift = calibration.fit_calibration(logits, correct, sigmoid=answerer.model.config.loss == "bce")
-    for config in (fit.model.config for fit in answerer.fits):
-        config.logit_scale, config.logit_shift = config.logit_scale * scale, config.logit_shift * scale + shift
+    scale, shift, knee = calibration.fit_calibration(logits, correct, sigmoid=answerer.model.config.loss == "bce")
+    for config in configs:
+        config.set_calibration(config.logit_scale * scale, config.logit_shift * scale + shift, knee)

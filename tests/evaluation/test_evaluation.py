@@ -12,6 +12,7 @@ from transformers import pipeline
 import hf_mcan
 from hf_mcan import InputError
 from hf_mcan.evaluation.calibration import fit_calibration
+from hf_mcan.models.layers import bent
 
 COLOUR = "What colour is it?"
 
@@ -71,8 +72,15 @@ def test_calibration_recovers_a_known_overconfidence(sigmoid):
     logits = 2 * torch.randn(4000, 5)
     truth = logits.amax(1).sigmoid() if sigmoid else logits.softmax(1).amax(1)
     assert fit_calibration(3 * logits, torch.bernoulli(truth), sigmoid) == pytest.approx(
-        (1 / 3, 0), abs=0.26 if sigmoid else 0.04
+        (1 / 3, 0, None), abs=0.26 if sigmoid else 0.04
     )
+
+
+def test_calibration_follows_an_accuracy_that_levels_off():
+    logits = 4 * torch.randn(4000, 1)
+    truth = 0.7 * logits.sigmoid()[:, 0]
+    scale, shift, knee = fit_calibration(logits, torch.bernoulli(truth), sigmoid=True)
+    assert (bent(logits * scale + shift, knee).sigmoid()[:, 0] - truth).abs().mean() < 0.03
 
 
 def test_training_calibrates_the_saved_model(tmp_path):

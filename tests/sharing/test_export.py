@@ -20,7 +20,7 @@ def exported_logits(folder, batch):
 # An export takes seconds, so these are the fewest variants that reach every kind of recurrent layer and attention.
 @pytest.mark.parametrize("name", ["mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn"])
 def test_onnx_matches_pytorch_at_other_shapes(name, tmp_path):
-    (model := tiny_model(name)).save_pretrained(tmp_path / "model")
+    (model := tiny_model(name, logit_knee=0.1)).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
     hf_mcan.export(tmp_path / "model", tmp_path / "onnx")
     for sizes in (((6, 0, 16, 3), (13, 5, 0, 21)), ((1,), (1,))):
