@@ -1,8 +1,9 @@
 """The presets' and the families' tables: python benchmarks/accuracy.py DATA WORK [DATA_SET:MODEL:RUN ...]
 
-DATA holds daquar/, coco-vqa/ and vqa-rad/. Finished runs in WORK are kept. A run is a seed and, for the unseen scans,
-a third of the scans to leave out. Only a preset's run 0 is calibrated. The rest hold nothing out, which gives the
-weights of the final fit in half the time. The run `time` times a sample of run 1's work.
+DATA holds daquar/, coco-vqa/ and vqa-rad/. A run is a seed and, for the unseen scans, a third of the scans to leave
+out; the run `time` times the work on a sample of the pictures. Only the presets are calibrated. The rest hold nothing
+out, which gives the weights of the final fit in half the time. Finished runs in WORK are kept, and a cell that has
+none there keeps its published figure.
 """
 
 import os
@@ -14,7 +15,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from measuring import HERE, publish
+from datasets import Dataset
+from measuring import HERE, NOT_RUN, publish_part, scored
 from transformers import pipeline
 
 import hf_mcan
@@ -80,27 +82,34 @@ def untrained(data, work, name, run):
 
 
 def timed(data, work, name, model):
-    """Encoding, from the pace on a few pictures with an empty cache, and a run's fits, from that of two epochs."""
-    training, folder = DATA_SETS[name][1](data, 1)[0], work / f"{name}-{model}-1"
-    pictures, vqa = list(dict.fromkeys(training["image"])), pipeline("vqa", model=str(folder))
-    with tempfile.TemporaryDirectory() as scratch:
-        record = hf_mcan.train(training, scratch, preset=model, epochs=2, settings={"holdout": 0})
-    fitting = FITS * record["history"][-1]["train_runtime"] / 2 * read_json(folder / "training.json")["plan"]["epochs"]
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, HF_MCAN_CACHE=cache):
-        for part in (pictures[:2], pictures[2 : 2 + TIMED_PICTURES]):  # the first loads the networks
-            examples, started = training.filter(part.__contains__, input_columns="image"), time.perf_counter()
-            hf_mcan.predict(vqa, examples)
-    encoding = (time.perf_counter() - started) * len(pictures) / TIMED_PICTURES
+    """Encoding, from the pace on a few pictures with an empty cache, and a run's fits, from one of full length."""
+    training = DATA_SETS[name][1](data, 1)[0]
+    pictures = list(dict.fromkeys(training["image"]))
+    first, sample = (
+        training.filter(part.__contains__, input_columns="image")
+        for part in (pictures[:2], pictures[2 : 2 + TIMED_PICTURES])
+    )
+    # All the answers with the sample's pictures and questions: the same work to fit, and little to encode.
+    cycled = sample.select([row % len(sample) for row in range(len(training))])
+    stand_in = {"image": cycled["image"][:], "question": cycled["question"][:], "answer": training["answer"][:]}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        record = hf_mcan.train(Dataset.from_dict(stand_in), folder, preset=model, settings={"holdout": 0})
+        vqa = pipeline("vqa", model=folder)
+        with mock.patch.dict(os.environ, HF_MCAN_CACHE=cache):
+            hf_mcan.predict(vqa, first)  # loads the networks
+            started = time.perf_counter()
+            hf_mcan.predict(vqa, sample)
+            encoding = (time.perf_counter() - started) * len(pictures) / TIMED_PICTURES
+    fitting = FITS * record["history"][-1]["train_runtime"]
     write_json(work / f"{name}-{model}-time.json", {"encoding": encoding, "fitting": fitting})
 
 
 def trained(data, work, name, model, run):
     folder, options = work / f"{name}-{model}-{run}", MODELS[model]
     training, test = DATA_SETS[name][1](data, run)
-    calibrates = not run and model in PRESETS and name in NEW_PICTURES
+    calibrates = model in PRESETS and name in NEW_PICTURES
     settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
-    hf_mcan.train(training, folder, seed=run, resume=True, **options | {"settings": settings})
-    write_json(folder.with_suffix(".json"), hf_mcan.evaluate(folder, test))
+    scored(folder, training, test, seed=run, **options | {"settings": settings})
 
 
 def measure(data, work, name, model, run):
@@ -118,16 +127,16 @@ def results(work, name, model, run="?"):
     return [read_json(file) for file in sorted(work.glob(f"{name}-{model}-{run}.json"))]
 
 
-def accuracy(work, name, model, with_each=True):
-    each = [one["accuracy"] for one in results(work, name, model)]
-    shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (with_each and len(each) > 1)
-    return f"{statistics.mean(each):.1f}{shown}" if each else "not run"
+def mean_of_runs(work, name, model, score="accuracy"):
+    each = [one[score] for one in results(work, name, model)]
+    shown = f" ({', '.join(f'{one:.1f}' for one in each)})" * (len(each) > 1)
+    return f"{statistics.mean(each):.1f}{shown}" if each else NOT_RUN
 
 
 def minutes(work, name, preset):
     for seconds in results(work, name, preset, "time"):
         return f"{seconds['encoding'] / 60:.0f} + {seconds['fitting'] / 60:.0f}"
-    return "not run"
+    return NOT_RUN
 
 
 def preset_row(work, name, preset):
@@ -135,11 +144,11 @@ def preset_row(work, name, preset):
     return {
         "Data": DATA_SETS[name][0],
         "Preset": preset,
-        "Accuracy": accuracy(work, name, preset),
-        "With 100 labels": accuracy(work, f"{name}100", preset, with_each=False),
-        "Question only": accuracy(work, name, "blind", with_each=False),
-        "BLIP, untrained": accuracy(work, name, "blip", with_each=False),
-        "Calibration error": "".join(f"{one['calibration_error']:.1f}" for one in results(work, name, preset, 0)),
+        "Accuracy": mean_of_runs(work, name, preset),
+        "With 100 labels": mean_of_runs(work, f"{name}100", preset),
+        "Question only": mean_of_runs(work, name, "blind"),
+        "BLIP, untrained": mean_of_runs(work, name, "blip"),
+        "Calibration error": mean_of_runs(work, name, preset, "calibration_error"),
         "Encoding + training (min)": minutes(work, name, preset),
         "One answer (ms)": times[f"One question on a new picture: {preset}"],
     }
@@ -147,10 +156,13 @@ def preset_row(work, name, preset):
 
 def publish_tables(work):
     rows = [preset_row(work, name, preset) for name in NEW_PICTURES for preset in PRESETS]
-    publish("accuracy", list(rows[0]), [list(row.values()) for row in rows], page="results.md")
+    publish_part("accuracy", rows, "results.md")
     for table, (page, names, models) in COMPARISONS.items():
-        rows = [[title, *(accuracy(work, name, model) for name in names)] for model, title in models.items()]
-        publish(table, ["Model", *(DATA_SETS[name][0] for name in names)], rows, page=page)
+        rows = [
+            {"Model": title} | {DATA_SETS[name][0]: mean_of_runs(work, name, model) for name in names}
+            for model, title in models.items()
+        ]
+        publish_part(table, rows, page)
 
 
 COMPARISONS = {

@@ -7,10 +7,9 @@ twice the learning rate at the best of them. Finished runs in WORK are kept.
 import sys
 from pathlib import Path
 
-from measuring import publish
+from measuring import publish, scored
 
 import hf_mcan
-from hf_mcan.support.files import read_json, write_json
 
 SCALES, RATE, EPOCHS = (1, 4, 16), 2e-3, 16
 MARGIN = 1.5  # the points by which a setting must beat the plainer one
@@ -18,13 +17,9 @@ MARGIN = 1.5  # the points by which a setting must beat the plainer one
 
 def search(parts, work, family):
     def accuracy(scale, rate):
-        folder = work / f"{family}-{scale}-{rate}"
-        if not (file := folder.with_suffix(".json")).exists():
-            settings = {"holdout": 0, "rehearsal": 0, "output_scale": scale, "learning_rate": rate * RATE}
-            options = {"model": family, "preset": "fast", "epochs": EPOCHS, "settings": settings, "resume": True}
-            hf_mcan.train(parts["train"], folder, **options)
-            write_json(file, hf_mcan.evaluate(folder, parts["test"]))
-        return read_json(file)["accuracy"]
+        settings = {"holdout": 0, "rehearsal": 0, "output_scale": scale, "learning_rate": rate * RATE}
+        options = {"model": family, "preset": "fast", "epochs": EPOCHS, "settings": settings}
+        return scored(work / f"{family}-{scale}-{rate}", parts["train"], parts["test"], **options)["accuracy"]
 
     scores = {scale: accuracy(scale, 1) for scale in SCALES}
     scale = max(scores, key=scores.get) if max(scores.values()) > scores[1] + MARGIN else 1

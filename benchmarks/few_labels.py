@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
-from measuring import HERE, alternate, publish, ratio
+from measuring import HERE, alternate, publish, ratio, scored
 from new_pictures import blip_asker
 from transformers import pipeline
 
@@ -21,7 +21,6 @@ from hf_mcan.labelling.teacher import Asked
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER
 from hf_mcan.processing.pictures import read_picture
 from hf_mcan.support.figures import BLUE, GREY, new_figure
-from hf_mcan.support.files import read_json, write_json
 
 QUESTIONS = [
     "Is there a person in the picture?",
@@ -45,10 +44,7 @@ def curve(data, work):
     alone = 100 * statistics.mean(question_score(answer or "", right) for answer, right in pairs)
 
     def accuracy(name, sources, **settings):
-        if not (file := work / f"{name}.json").exists():
-            hf_mcan.train(sources, work / name, resume=True, settings={"holdout": 0} | settings)
-            write_json(file, hf_mcan.evaluate(work / name, test))
-        return read_json(file)["accuracy"]
+        return scored(work / name, sources, test, settings={"holdout": 0} | settings)["accuracy"]
 
     rows = []
     for count in (0, 100, 500, len(people)):
@@ -73,11 +69,8 @@ def student(data, work):
     pictures = list(dict.fromkeys(hf_mcan.load_examples(data / "coco-vqa/validation.jsonl")["image"]))
     for name, part in (("coco.csv", pictures[:800]), ("coco-test.csv", pictures[800:])):
         hf_mcan.label(part, work / name, questions=QUESTIONS)
-    hf_mcan.train(work / "coco.csv", work / "student", resume=True, settings={"holdout": 0})
-    scores, test = (
-        hf_mcan.evaluate(work / "student", work / "coco-test.csv"),
-        hf_mcan.load_examples(work / "coco-test.csv"),
-    )
+    test = hf_mcan.load_examples(work / "coco-test.csv")
+    scores = scored(work / "student", work / "coco.csv", test, settings={"holdout": 0})
     own = [[row["answer"] for row in test if row["question"] == question] for question in QUESTIONS]
     commonest = 100 * sum(answers.count(statistics.mode(answers)) for answers in own) / len(test)
     vqa, teacher = pipeline("vqa", model=str(work / "student")), BlipTeacher(DEFAULT_GROUNDER, torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the workload, timing, and writing results into the docs."""
+"""What the benchmarks share: the workload, timing, scoring, and writing results into the docs."""
 
 import json
 import os
@@ -11,9 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import hf_mcan
 from hf_mcan.support.escaping import markdown_table
+from hf_mcan.support.files import read_json, write_json
 
 HERE = Path(__file__).parent
+NOT_RUN, ELSEWHERE = "not run", " †"
 
 
 def sizes(kind, count, random):
@@ -47,6 +50,14 @@ def row(name, seconds, ours, work=None, against="padded MCAN"):
     return [name, against, *times, f"{ratio(seconds, 'baseline', ours):.1f}x", rate]
 
 
+def scored(folder, training, test, **options):
+    """What `evaluate` says of a model trained into `folder`. A finished run is kept."""
+    if not (file := folder.with_name(f"{folder.name}.json")).exists():
+        hf_mcan.train(training, folder, resume=True, **options)
+        write_json(file, hf_mcan.evaluate(folder, test))
+    return read_json(file)
+
+
 def private_megabytes():
     """Resident memory that no file backs (Linux)."""
     return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -62,10 +73,27 @@ def machine():
 
 def publish(name, header, rows, note="", page="speed.md"):
     """Writes results/NAME.json, and the table between NAME's two marks in that page of the docs."""
-    (HERE / "results").mkdir(exist_ok=True)
     record = {"machine": machine(), "note": note, "rows": [dict(zip(header, row, strict=True)) for row in rows]}
+    _write(name, record, page)
+
+
+def publish_part(name, rows, page):
+    """For a table that takes hours. A cell that was `NOT_RUN` keeps its figure, and a second machine's is marked."""
+    if NOT_RUN not in (cell for row in rows for cell in row.values()):
+        return _write(name, {"machine": machine(), "note": "", "rows": rows}, page)
+    record = read_json(HERE / "results" / f"{name}.json")
+    mark = ELSEWHERE * (record["machine"] != machine())
+    for old, new in zip(record["rows"], rows, strict=True):
+        old |= {column: cell + mark for column, cell in new.items() if cell not in (NOT_RUN, old[column])}
+    if mark and machine() not in record["note"]:
+        record["note"] = f"{record['note']}{mark} On {machine()}.".strip()
+    return _write(name, record, page)
+
+
+def _write(name, record, page):
     (HERE / "results" / f"{name}.json").write_text(json.dumps(record, indent=2) + "\n")
-    table = f"{markdown_table(header, rows)}\n\n{f'Measured on {machine()}. {note}'.strip()}"
+    table = markdown_table(list(record["rows"][0]), [list(row.values()) for row in record["rows"]])
+    table += f"\n\nMeasured on {record['machine']}. {record['note']}".rstrip()
     print(table)
     page, mark = HERE.parent / "docs" / page, f"<!-- {name} -->"
     if page.exists() and len(parts := page.read_text().split(mark)) == 3:
