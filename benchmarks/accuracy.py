@@ -107,7 +107,7 @@ def timed(data, work, name, model):
 def trained(data, work, name, model, run):
     folder, options = work / f"{name}-{model}-{run}", MODELS[model]
     training, test = DATA_SETS[name][1](data, run)
-    calibrates = model in PRESETS and name in NEW_PICTURES
+    calibrates = model in PRESETS and name != "rad"
     settings = options.get("settings", {}) | ({"question_only": False} if calibrates else {"holdout": 0})
     scored(folder, training, test, seed=run, **options | {"settings": settings})
 

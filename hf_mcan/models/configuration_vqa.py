@@ -29,6 +29,7 @@ class VQAConfig(PreTrainedConfig):
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
         grounded_dim: The width of a grounder's readings, if the model takes its answer scores as a prior.
+        grounder_share: How much of each logit is the grounder's own opinion, from 0 to 1. Held-out data sets it.
         output_scale: Multiplies the fused vector. The answer layer could learn any such factor, so it changes only
             how quickly the logits grow, which for a short vector takes many thousand steps.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
@@ -61,6 +62,7 @@ class VQAConfig(PreTrainedConfig):
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
     logit_knee: float | int | None = None
+    grounder_share: float | int = 0.0
 
     keys_to_ignore_at_inference = [
         "text_weights",

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from .layers import ZeroLinear
 
 FLOOR = -14.0  # below this log-probability, the differences are noise
+LEAST_DOUBT = 0.01  # a stored reading is too coarse to tell a smaller one
 FIRST_TRUST = 0.5
 GATE_RATE = 0.1
 KEPT_READINGS = 256
@@ -43,10 +44,15 @@ class GroundedPrior(nn.Module):
         table = table.to(self.table)
         self.table, self.usual = torch.cat([self.table, table]), torch.cat([self.usual, _usual(self.sample, table)])
 
-    def forward(self, fused: Tensor, readings: Tensor) -> Tensor:
-        """A reading of zeros stands for none, and adds nothing."""
-        surprise = (_log_probabilities(readings, self.table) - self.usual) * (readings != 0).any(1, keepdim=True)
-        return (self.trust + GATE_RATE * self.gate(fused)) * surprise.to(fused.dtype)
+    def forward(self, logits: Tensor, fused: Tensor, readings: Tensor, share: float) -> Tensor:
+        """The new logits, of which `share` is the grounder's own. A reading of zeros stands for none."""
+        opinion, is_read = _log_probabilities(readings, self.table), (readings != 0).any(1, keepdim=True)
+        surprise = (opinion - self.usual) * is_read
+        logits = logits + (self.trust + GATE_RATE * self.gate(fused)) * surprise.to(fused.dtype)
+        if not share:
+            return logits
+        odds = opinion - (1 - opinion.exp()).clamp(min=LEAST_DOUBT).log()
+        return logits + share * is_read * (odds.to(logits.dtype) - logits)
 
 
 def _usual(readings: Tensor, table: Tensor) -> Tensor:

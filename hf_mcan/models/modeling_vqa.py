@@ -333,7 +333,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         if self.answer_text is not None:
             logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
         if self.grounded_prior is not None and grounded_feats is not None:
-            logits = logits + self.grounded_prior(output.pooler_output, grounded_feats)
+            logits = self.grounded_prior(logits, output.pooler_output, grounded_feats, self.config.grounder_share)
         if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
             logits = logits * self.config.logit_scale + self.config.logit_shift
         if choice_mask is not None:

@@ -64,6 +64,7 @@ class History:
     scored_data: list[str] | None = None
     scores: dict[str, Any] | None = None
     calibration: list[float | None] = field(default_factory=lambda: [1.0, 0.0])
+    grounder_share: float = 0.0
     ancestors: list[dict[str, Any]] = field(default_factory=list)
     question_encoder: str | None = None
     device: str | None = None

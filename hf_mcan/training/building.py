@@ -34,6 +34,7 @@ from .tuned_blocks import TunedBlocks
 FEATURE_FILES = "ready-made feature files"
 SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
 PROPOSED_ANSWERS = 400  # the grounder's likeliest, which join the list where the labels are open-ended
+MORE_PROPOSED, APT = 1500, 0.4  # for a grounder that gives the labels this mean probability
 EVIDENCE = 1  # the count at which labels weigh as much as the grounder's habits
 
 
@@ -56,7 +57,7 @@ def new_model(
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
     proposed = []
     if grounder is not None and is_open_ended(questions.columns["answer"], questions.choices):
-        proposed = grounder.likely_answers(_sample_readings(questions), PROPOSED_ANSWERS)
+        proposed = _proposals(grounder, questions)
         answers.extend([References(proposed)])
     tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
     first, tuned = questions.first_regions(), TunedBlocks(encoder) if encoder and encoder.tuned_blocks else None
@@ -90,7 +91,7 @@ def new_model(
             wholes = [one.features[-1 if one.whole is None else one.whole] for one in sample]
             model.answer_text.set_vectors(vectors, torch.from_numpy(np.stack(wholes)))
             if mentions := model.answer_text.mentions:
-                texts = training.columns["question"][:: -(-len(training) // SAMPLED_QUESTIONS)]
+                texts = _thinned(training.columns["question"], SAMPLED_QUESTIONS)
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
                 mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
         if model.grounded_prior is not None:
@@ -100,6 +101,17 @@ def new_model(
         return model
 
     return Blueprint(build, processor, set(answers.targets(References(proposed))))
+
+
+def _proposals(grounder: Grounder, questions: Questions) -> list[str]:
+    """Each costs a text vector, so the rarer ones are taken only from a grounder that knows the subject."""
+    readings, labels = _sample_readings(questions), _thinned(questions.columns["answer"], SAMPLED_QUESTIONS)
+    is_apt = (readings * grounder.answer_table(labels)).sum(1).exp().mean() > APT
+    return grounder.likely_answers(readings, MORE_PROPOSED if is_apt else PROPOSED_ANSWERS)
+
+
+def _thinned(items: list[str], most: int) -> list[str]:
+    return items[:: -(-len(items) // most)]
 
 
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
@@ -132,13 +144,13 @@ def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple
 
 def _sample(questions: Questions) -> list[Any]:
     keys = list(dict.fromkeys(questions.columns["image_id"]))
-    return [questions.regions[key] for key in keys[:: -(-len(keys) // SAMPLED_IMAGES)]]
+    return [questions.regions[key] for key in _thinned(keys, SAMPLED_IMAGES)]
 
 
 def _sample_readings(questions: Questions) -> Tensor:
     assert questions.readings is not None
     keys = list(map(reading_key, questions.columns["image_id"], questions.columns["question"]))
-    sample = [questions.readings[key] for key in keys[:: -(-len(keys) // SAMPLED_QUESTIONS)]]
+    sample = [questions.readings[key] for key in _thinned(keys, SAMPLED_QUESTIONS)]
     return torch.from_numpy(np.concatenate(sample))
 
 

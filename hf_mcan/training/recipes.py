@@ -13,6 +13,7 @@ from .recipe import Recipe
 SMALL_DATA, PAPER = "small-data", "paper"
 LARGE_DATA_QUESTIONS = 100_000
 FEWEST_EPOCHS, MOST_EPOCHS = 5, 40  # of a small-data run
+HELD_OUT_PICTURES = 60
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -79,6 +80,14 @@ def are_foreign(questions: Sequence[str]) -> bool:
     )
 
 
+def _held_out_share(questions: int, images: int) -> float:
+    """Questions about one picture are right or wrong together, so a verdict needs many pictures as well.
+
+    Under 1,000 questions, the folds hold out a fifth or more in any case.
+    """
+    return 0.1 if questions < 1000 else round(min(max(HELD_OUT_PICTURES / images, 0.1), 0.25), 2)
+
+
 def small_data_recipe(model: str, questions: Sequence[str], images: int, preset: Preset) -> Recipe:
     """docs/results.md has what each choice is worth."""
     width = 128 if len(questions) < 30_000 else 256
@@ -102,6 +111,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         text_encoder=MULTILINGUAL_ENCODER if are_foreign(questions) else ENGLISH_ENCODER,
         max_question_length=64,
         max_regions=None,
+        holdout=_held_out_share(len(questions), images),
         start_from_frequencies=True,
         final_fit=True,
         folds=10,

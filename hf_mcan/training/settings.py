@@ -21,6 +21,7 @@ FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the calibration.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
 DERIVED_FIELDS |= {"logit_scale", "logit_shift", "logit_knee", "image_blocks_config", "whole_by_box", "grounded_dim"}
+DERIVED_FIELDS |= {"grounder_share"}
 
 
 def config_fields(model: str) -> list[str]:

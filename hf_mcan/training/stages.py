@@ -89,11 +89,13 @@ def fit_stages(
             record |= verdict(answerer, blind, may_calibrate=recipe.calibrate and recipe.epochs > 0)
         config = runs[0][0].model.config
         record["calibration"] = [config.logit_scale, config.logit_shift, config.logit_knee]
+        record["grounder_share"] = config.grounder_share
         if is_main_process():
             write_json(saved_result, record)
     recipe = replace(recipe, epochs=record.get("stopped_after", recipe.epochs))
     final = fitted("final", Fold(questions, None))[0] if refits else first
     final.model.config.set_calibration(*record["calibration"])
+    final.model.config.grounder_share = record.get("grounder_share", 0.0)
     return final, record | {"refitted": refits}
 
 

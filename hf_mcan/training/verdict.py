@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,6 +14,10 @@ from ..evaluation.summary import Outcome, judged_rows, percent, summarize
 from ..features.joining import Questions
 from ..models.choices import NOT_OFFERED
 from ..saving.history import weights_digest
+from ..support.runtime import logger
+
+GROUNDER_SHARES = (0.3, 0.5, 0.7, 0.85, 0.95)
+CLEAR = 2  # standard errors
 
 
 class FoldsAnswerer(Answerer):
@@ -43,8 +48,11 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
     """Fields of the `History`. The fits are calibrated in place, if there is enough to do it on."""
     questions = answerer.questions
     judged = judged_rows(questions)
+    sample = questions.select(judged[:: -(-len(judged) // calibration.MAX_QUESTIONS)])
+    if may_calibrate and answerer.model.grounded_prior is not None:
+        _weigh_grounder(answerer, sample)
     if calibrates := may_calibrate and len(judged) >= calibration.MIN_QUESTIONS:
-        _calibrate(answerer, questions.select(judged[:: -(-len(judged) // calibration.MAX_QUESTIONS)]))
+        _calibrate(answerer, sample)
     scores = summarize(answerer, questions, Outcome.of(answerer, questions))
     scores |= {"calibrated": calibrates, "folds": len(answerer.fits)}
     if blind is not None:
@@ -59,6 +67,24 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
             "They do not say how often an answer is right."
         )
     return {"scores": scores, "scored_weights": " ".join(weights_digest(fit.model) for fit in answerer.fits)}
+
+
+def _weigh_grounder(answerer: FoldsAnswerer, sample: Questions) -> None:
+    """Training cannot tell how far to follow the grounder, since the rest of the model learns its questions."""
+
+    def scores_at(share: float) -> np.ndarray:
+        for fit in answerer.fits:
+            fit.model.config.grounder_share = share
+        return Outcome.of(answerer, sample).scores
+
+    earlier = scores_at(current := answerer.model.config.grounder_share)
+    gains = {share: scores_at(share) - earlier for share in GROUNDER_SHARES}
+    best = max(gains, key=lambda share: gains[share].sum())
+    is_clear = gains[best].sum() > CLEAR * np.linalg.norm(gains[best])  # McNemar's test
+    for fit in answerer.fits:
+        fit.model.config.grounder_share = best if is_clear else current
+    if is_clear:
+        logger.info(f"The grounder gets {best:.0%} of the say, which gains {percent(gains[best]):.1f} held-out points.")
 
 
 def _calibrate(answerer: FoldsAnswerer, sample: Questions) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, write_table
+from helpers import BLIP_WORDS, QUICK, random_batch, tiny_model, write_table
 from PIL import Image
 from torch.testing import assert_close
 
@@ -15,7 +15,7 @@ import hf_mcan
 from hf_mcan import InputError
 from hf_mcan.processing.blip import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
-from hf_mcan.training import choosing, recipes
+from hf_mcan.training import building, choosing, recipes
 from hf_mcan.training.presets import PRESETS
 
 QUESTIONS = ["What colour is it?", "Is it?"]
@@ -102,6 +102,43 @@ def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, p
     hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
     answers = {one["answer"] for one in hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)}
     assert answers > {"thing0", "red", "pink"} and "[PAD]" not in answers
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, blip, encoder, tmp_path, monkeypatch):
+    colours, random = ["red", "green", "blue"], np.random.default_rng(0)
+    truth = {f"what {n}": random.integers(3) for n in range(160)}  # which nothing but the grounder can know
+    opinions = truth if is_right else {question: random.integers(3) for question in truth}
+    readings = {question: torch.eye(3)[index].log_softmax(0) for question, index in opinions.items()}
+    monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(BlipGrounder, "read", lambda _, pictures, asked: torch.stack([readings[one] for one in asked]))
+    monkeypatch.setattr(BlipGrounder, "answer_table", lambda _, names: torch.eye(3)[list(map(colours.index, names))])
+    rows = []
+    for n, (question, index) in enumerate(truth.items()):
+        Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
+        rows.append({"image": file, "question": question, "answer": colours[index]})
+    settings = QUICK["settings"] | {"grounder": str(blip), "holdout": 0.5, "folds": 1}
+    options = QUICK | {"epochs": 20, "learning_rate": 0.01, "settings": settings}
+    record = hf_mcan.train(write_table(tmp_path / "a.csv", rows[:100]), tmp_path / "model", encoder=encoder, **options)
+    accuracy = hf_mcan.evaluate(tmp_path / "model", write_table(tmp_path / "new.csv", rows[100:]))["accuracy"]
+    assert (record["grounder_share"] > 0) == (accuracy > 90) == is_right
+
+
+def test_without_a_reading_the_grounders_share_is_not_taken():
+    model, batch = tiny_model("mcan", grounded_dim=3, grounder_share=0.9), random_batch()
+    assert_close(model(**batch, grounded_feats=torch.zeros(3, 3)).logits, model(**batch).logits)
+
+
+def test_a_grounder_that_knows_the_labels_proposes_more_answers(blip, encoder, picture, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "PROPOSED_ANSWERS", 2)
+    rows = [{"image": picture, "question": f"what {n}", "answer": f"thing{n}"} for n in range(4)]
+    options = QUICK | {"epochs": 0, "settings": {"grounder": str(blip), "holdout": 0}, "overwrite": True}
+    counts = []
+    for enough in (building.APT, 0):  # it gives these labels little chance, which only the second takes for enough
+        monkeypatch.setattr(building, "APT", enough)
+        hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
+        counts.append(len(hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)))
+    assert counts[0] <= 4 + 2 < counts[1]
 
 
 @pytest.mark.parametrize(

@@ -405,3 +405,10 @@ def test_a_deep_model_is_fine_tuned_at_a_lower_rate_too(task, tmp_path):
         return hf_mcan.train(task["data"], tmp_path / f"{depth}", from_model=first, **options)["plan"]["learning_rate"]
 
     assert rate(2) == pytest.approx(3 * rate(6))
+
+
+@pytest.mark.parametrize(
+    ("questions", "pictures", "share"), [(500, 50, 0.1), (2000, 200, 0.25), (2000, 400, 0.15), (9000, 900, 0.1)]
+)
+def test_more_is_held_out_of_few_pictures_with_many_questions(questions, pictures, share):
+    assert choose_recipe(None, None, ["what"] * questions, pictures).holdout == share
