@@ -1,4 +1,5 @@
 import gc
+import json
 import logging
 import os
 import shlex
@@ -119,6 +120,8 @@ def grounded(blip, shapes, encoder, tmp_path_factory):
     options = QUICK | {"epochs": 20, "settings": settings}
     hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="balanced", **options)
     shutil.rmtree(folder / "blip")
+    config = folder / "model" / "config.json"  # a share, so that every test of this model goes through it
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"grounder_share": 0.1}))
     return folder / "model"
 
 

@@ -25,6 +25,7 @@ from .recipe import Recipe
 
 KEPT_COLUMNS = ("question", "answer", "answers", "choices", "labelled_by")
 QUESTION_BYTES = 2000
+KEPT_SCORES = 20
 NEW_SHARE = 0.2  # of an epoch, at least
 EXAMPLES_SEEN, FEWEST_EPOCHS = 16_000, 3
 
@@ -97,6 +98,14 @@ class Rehearsal:
         }
         readings: Any = None if new.readings is None else ChainMap(new.readings, self.old.readings)  # type: ignore[arg-type]
         return Questions(columns, ChainMap(*parts_of(new.regions), self.old.regions), readings)  # type: ignore[arg-type]
+
+    def as_answered_by(self, answerer: Answerer) -> Self:
+        """With the model's own scores in the labels' place, so that these questions only hold it where it is."""
+        answers = [
+            References.of([one["answer"] for one in best], [one["score"] for one in best])
+            for best in answerer.answers(self.old, KEPT_SCORES)
+        ]
+        return type(self)(replace(self.old, columns=self.old.columns | {"answers": answers}))
 
     def mixed_into(self, new: Questions) -> Questions:
         repeats = int(NEW_SHARE / (1 - NEW_SHARE) * len(self.old) / len(new))

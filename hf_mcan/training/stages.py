@@ -9,6 +9,7 @@ import torch
 from transformers import set_seed
 
 from ..answering.answerer import Answerer, check_fit
+from ..evaluation.calibration import MIN_QUESTIONS
 from ..evaluation.summary import judged_rows
 from ..features.joining import Questions
 from ..questions.answer_list import AnswerList
@@ -51,6 +52,10 @@ def fit_stages(
     texts = questions.columns["question"] + (validation.columns["question"] if validation else [])
     texts += rehearsal.old.columns["question"] if rehearsal else []
     first.text_states = frozen_text_states(first.model, first.processor, texts)
+    # Training through a grounder's share learns to drown it out. Only a few corrections must, and only where they are.
+    share, corrects = first.model.config.grounder_share, len(questions) < MIN_QUESTIONS
+    if rehearsal and share and corrects:
+        rehearsal = rehearsal.as_answered_by(first)
 
     def fitted(stage: str, fold: Fold, blind: bool = False) -> tuple[Answerer, list[dict[str, float]]]:
         set_seed(seed)
@@ -64,7 +69,10 @@ def fit_stages(
         taught = rehearsal.mixed_into(taught) if rehearsal else taught
         watched = fold.validation and fold.validation.select(judged_rows(fold.validation))
         own = replace(recipe, stop_early=recipe.stop_early and refits and stage == "first")
-        return answerer, fit(answerer, own, taught, watched, checkpoints / stage, seed)
+        model.config.grounder_share = share * corrects
+        log = fit(answerer, own, taught, watched, checkpoints / stage, seed)
+        model.config.grounder_share = share
+        return answerer, log
 
     refits, saved_result = recipe.final_fit and holds_out, checkpoints / "first" / "result.json"
     if not (record := refits and agreed(_earlier_result(saved_result))):

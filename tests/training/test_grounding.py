@@ -1,5 +1,7 @@
 """A pretrained VQA model's answer scores as a prior."""
 
+import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -122,6 +124,35 @@ def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, bl
     record = hf_mcan.train(write_table(tmp_path / "a.csv", rows[:100]), tmp_path / "model", encoder=encoder, **options)
     accuracy = hf_mcan.evaluate(tmp_path / "model", write_table(tmp_path / "new.csv", rows[100:]))["accuracy"]
     assert (record["grounder_share"] > 0) == (accuracy > 90) == is_right
+
+
+def with_share(model, share, folder):
+    config = shutil.copytree(model, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"grounder_share": share}))
+    return folder
+
+
+def test_a_correction_overrules_the_grounders_share_only_where_it_is(grounded, picture, tmp_path):
+    parent = with_share(grounded, 0.95, tmp_path / "parent")
+    more = write_table(tmp_path / "more.csv", [{"image": picture, "question": "it it it", "answer": "pink"}])
+    record = hf_mcan.train(more, tmp_path / "tuned", from_model=parent, epochs=30, learning_rate=0.03)
+    before, after = record["rehearsal"]["before"], record["rehearsal"]["after"]
+    assert (before["new"], after["new"]) == (0, 100) and after["old"] < before["old"] + 15 < 100
+
+
+def test_more_data_is_learnt_without_the_grounders_share_which_stays(grounded, picture, tmp_path):
+    rows = [{"image": picture, "question": f"what {n % 4}", "answer": "red"} for n in range(200)]
+    options = {"epochs": 1, "settings": {"holdout": 0}}
+    records = [
+        hf_mcan.train(
+            write_table(tmp_path / "more.csv", rows),
+            tmp_path / f"tuned-{share}",
+            from_model=with_share(grounded, share, tmp_path / f"parent-{share}"),
+            **options,
+        )
+        for share in (0, 0.7)
+    ]
+    assert records[0]["weights"] == records[1]["weights"] and records[1]["grounder_share"] == 0.7
 
 
 def test_without_a_reading_the_grounders_share_is_not_taken():
