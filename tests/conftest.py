@@ -1,5 +1,4 @@
 import gc
-import json
 import logging
 import os
 import shlex
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder
+from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder, with_share
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
@@ -120,9 +119,7 @@ def grounded(blip, shapes, encoder, tmp_path_factory):
     options = QUICK | {"epochs": 20, "settings": settings}
     hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="balanced", **options)
     shutil.rmtree(folder / "blip")
-    config = folder / "model" / "config.json"  # a share, so that every test of this model goes through it
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"grounder_share": 0.1}))
-    return folder / "model"
+    return with_share(folder / "model", 0.1)  # so that every test of this model goes through a share
 
 
 @pytest.fixture(scope="session")

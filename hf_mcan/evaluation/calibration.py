@@ -30,7 +30,8 @@ def fit_calibration(logits: Tensor, correct: Tensor, sigmoid: bool) -> tuple[flo
         loss, row = losses.sum(1).min(0)
         return loss.item() + KNEE_COST * (knee is not None), (scale, shifts[row].item(), knee)
 
-    tried = (with_best_shift(scale, knee) for knee in [None, *KNEES * sigmoid] for scale in SCALES)
+    knees = [None, *KNEES] if sigmoid else [None]
+    tried = (with_best_shift(scale, knee) for knee in knees for scale in SCALES)
     return min(tried, key=lambda one: one[0])[1]
 
 

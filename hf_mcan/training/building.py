@@ -28,6 +28,7 @@ from ..support.files import StrPath
 from ..support.runtime import logger
 from .families import FAMILIES
 from .glove import read_glove
+from .holdout import thinned
 from .recipe import NO_ENCODER, Recipe
 from .tuned_blocks import TunedBlocks
 
@@ -91,7 +92,7 @@ def new_model(
             wholes = [one.features[-1 if one.whole is None else one.whole] for one in sample]
             model.answer_text.set_vectors(vectors, torch.from_numpy(np.stack(wholes)))
             if mentions := model.answer_text.mentions:
-                texts = _thinned(training.columns["question"], SAMPLED_QUESTIONS)
+                texts = thinned(training.columns["question"], SAMPLED_QUESTIONS)
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
                 mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
         if model.grounded_prior is not None:
@@ -105,13 +106,9 @@ def new_model(
 
 def _proposals(grounder: Grounder, questions: Questions) -> list[str]:
     """Each costs a text vector, so the rarer ones are taken only from a grounder that knows the subject."""
-    readings, labels = _sample_readings(questions), _thinned(questions.columns["answer"], SAMPLED_QUESTIONS)
+    readings, labels = _sample_readings(questions), thinned(questions.columns["answer"], SAMPLED_QUESTIONS)
     is_apt = (readings * grounder.answer_table(labels)).sum(1).exp().mean() > APT
     return grounder.likely_answers(readings, MORE_PROPOSED if is_apt else PROPOSED_ANSWERS)
-
-
-def _thinned(items: list[str], most: int) -> list[str]:
-    return items[:: -(-len(items) // most)]
 
 
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
@@ -144,13 +141,13 @@ def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple
 
 def _sample(questions: Questions) -> list[Any]:
     keys = list(dict.fromkeys(questions.columns["image_id"]))
-    return [questions.regions[key] for key in _thinned(keys, SAMPLED_IMAGES)]
+    return [questions.regions[key] for key in thinned(keys, SAMPLED_IMAGES)]
 
 
 def _sample_readings(questions: Questions) -> Tensor:
     assert questions.readings is not None
     keys = list(map(reading_key, questions.columns["image_id"], questions.columns["question"]))
-    sample = [questions.readings[key] for key in _thinned(keys, SAMPLED_QUESTIONS)]
+    sample = [questions.readings[key] for key in thinned(keys, SAMPLED_QUESTIONS)]
     return torch.from_numpy(np.concatenate(sample))
 
 

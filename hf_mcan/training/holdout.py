@@ -57,6 +57,11 @@ def fit_count(recipe: Recipe, questions: int, has_eval: bool) -> int:
     return folds * (1 + recipe.question_only) + recipe.final_fit
 
 
+def thinned(items: list, most: int) -> list:
+    """At most so many, evenly spaced."""
+    return items[:: -(-len(items) // most)]
+
+
 def _parts(sizes: Counter[str], wanted: float) -> Iterator[set[str]]:
     """Sets of groups with about `wanted` questions. A group that is most of the data is in none."""
     order, total = list(sizes), sizes.total()

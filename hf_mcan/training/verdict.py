@@ -15,6 +15,7 @@ from ..features.joining import Questions
 from ..models.choices import NOT_OFFERED
 from ..saving.history import weights_digest
 from ..support.runtime import logger
+from .holdout import thinned
 
 GROUNDER_SHARES = (0.3, 0.5, 0.7, 0.85, 0.95)
 CLEAR = 2  # standard errors
@@ -48,7 +49,7 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
     """Fields of the `History`. The fits are calibrated in place, if there is enough to do it on."""
     questions = answerer.questions
     judged = judged_rows(questions)
-    sample = questions.select(judged[:: -(-len(judged) // calibration.MAX_QUESTIONS)])
+    sample = questions.select(thinned(judged, calibration.MAX_QUESTIONS))
     if may_calibrate and answerer.model.grounded_prior is not None:
         _weigh_grounder(answerer, sample)
     if calibrates := may_calibrate and len(judged) >= calibration.MIN_QUESTIONS:
@@ -72,17 +73,19 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
 def _weigh_grounder(answerer: FoldsAnswerer, sample: Questions) -> None:
     """Training cannot tell how far to follow the grounder, since the rest of the model learns its questions."""
 
-    def scores_at(share: float) -> np.ndarray:
+    def take(share: float) -> None:
         for fit in answerer.fits:
             fit.model.config.grounder_share = share
+
+    def scores_at(share: float) -> np.ndarray:
+        take(share)
         return Outcome.of(answerer, sample).scores
 
     earlier = scores_at(current := answerer.model.config.grounder_share)
     gains = {share: scores_at(share) - earlier for share in GROUNDER_SHARES}
     best = max(gains, key=lambda share: gains[share].sum())
     is_clear = gains[best].sum() > CLEAR * np.linalg.norm(gains[best])  # McNemar's test
-    for fit in answerer.fits:
-        fit.model.config.grounder_share = best if is_clear else current
+    take(best if is_clear else current)
     if is_clear:
         logger.info(f"The grounder gets {best:.0%} of the say, which gains {percent(gains[best]):.1f} held-out points.")
 

@@ -1,6 +1,5 @@
 """A pretrained VQA model's answer scores as a prior."""
 
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, random_batch, tiny_model, write_table
+from helpers import BLIP_WORDS, QUICK, random_batch, tiny_model, with_share, write_table
 from PIL import Image
 from torch.testing import assert_close
 
@@ -126,14 +125,8 @@ def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, bl
     assert (record["grounder_share"] > 0) == (accuracy > 90) == is_right
 
 
-def with_share(model, share, folder):
-    config = shutil.copytree(model, folder) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"grounder_share": share}))
-    return folder
-
-
 def test_a_correction_overrules_the_grounders_share_only_where_it_is(grounded, picture, tmp_path):
-    parent = with_share(grounded, 0.95, tmp_path / "parent")
+    parent = with_share(shutil.copytree(grounded, tmp_path / "parent"), 0.95)
     more = write_table(tmp_path / "more.csv", [{"image": picture, "question": "it it it", "answer": "pink"}])
     record = hf_mcan.train(more, tmp_path / "tuned", from_model=parent, epochs=30, learning_rate=0.03)
     before, after = record["rehearsal"]["before"], record["rehearsal"]["after"]
@@ -147,7 +140,7 @@ def test_more_data_is_learnt_without_the_grounders_share_which_stays(grounded, p
         hf_mcan.train(
             write_table(tmp_path / "more.csv", rows),
             tmp_path / f"tuned-{share}",
-            from_model=with_share(grounded, share, tmp_path / f"parent-{share}"),
+            from_model=with_share(shutil.copytree(grounded, tmp_path / f"parent-{share}"), share),
             **options,
         )
         for share in (0, 0.7)
