@@ -17,8 +17,7 @@ from ..saving.history import weights_digest
 from ..support.runtime import logger
 from .holdout import thinned
 
-GROUNDER_SHARES = (0.3, 0.5, 0.7, 0.85, 0.95)
-CLEAR = 2  # standard errors
+GROUNDER_SHARES = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
 
 
 class FoldsAnswerer(Answerer):
@@ -62,6 +61,11 @@ def verdict(answerer: FoldsAnswerer, blind: FoldsAnswerer | None, may_calibrate:
             scores["cautions"].append(
                 f"A model that never sees the pictures scores {floor:.1f}%, and this one is not clearly better."
             )
+    if answerer.model.config.grounder_share > 0.5 and scores["answers_covered"] < scores["questions"]:
+        scores["cautions"].append(
+            "The grounder has most of the say, and some right answers are not on this model's list. "
+            "By itself, through `hf-mcan label`, it can write any answer, and may be right more often."
+        )
     if not calibrates:
         scores["cautions"].append(
             f"This run did not calibrate the answers' scores, which takes {calibration.MIN_QUESTIONS} new questions. "
@@ -81,10 +85,12 @@ def _weigh_grounder(answerer: FoldsAnswerer, sample: Questions) -> None:
         take(share)
         return Outcome.of(answerer, sample).scores
 
-    earlier = scores_at(current := answerer.model.config.grounder_share)
-    gains = {share: scores_at(share) - earlier for share in GROUNDER_SHARES}
+    current = answerer.model.config.grounder_share
+    scores = {share: scores_at(share) for share in sorted({current, *GROUNDER_SHARES})}
+    gains = {share: own - scores[current] for share, own in scores.items()}
     best = max(gains, key=lambda share: gains[share].sum())
-    is_clear = gains[best].sum() > CLEAR * np.linalg.norm(gains[best])  # McNemar's test
+    # One standard error is enough: a needless share costs a point, and a missed one up to ten.
+    is_clear = gains[best].sum() > np.linalg.norm(gains[best])
     take(best if is_clear else current)
     if is_clear:
         logger.info(f"The grounder gets {best:.0%} of the say, which gains {percent(gains[best]):.1f} held-out points.")

@@ -108,21 +108,39 @@ def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, p
 @pytest.mark.parametrize("is_right", [True, False])
 def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, blip, encoder, tmp_path, monkeypatch):
     colours, random = ["red", "green", "blue"], np.random.default_rng(0)
-    truth = {f"what {n}": random.integers(3) for n in range(160)}  # which nothing but the grounder can know
-    opinions = truth if is_right else {question: random.integers(3) for question in truth}
+    opinions = {f"what {n}": random.integers(3) for n in range(160)}
+    truth = opinions if is_right else dict.fromkeys(opinions, 0)  # known only to the grounder, or only from the labels
     readings = {question: torch.eye(3)[index].log_softmax(0) for question, index in opinions.items()}
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(BlipGrounder, "read", lambda _, pictures, asked: torch.stack([readings[one] for one in asked]))
-    monkeypatch.setattr(BlipGrounder, "answer_table", lambda _, names: torch.eye(3)[list(map(colours.index, names))])
+    table = {colour: torch.eye(3)[index] for index, colour in enumerate(colours)}
+    monkeypatch.setattr(
+        BlipGrounder, "answer_table", lambda _, names: torch.stack([table.get(one, torch.ones(3)) for one in names])
+    )
     rows = []
     for n, (question, index) in enumerate(truth.items()):
         Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
-        rows.append({"image": file, "question": question, "answer": colours[index]})
+        rows.append({"image": file, "question": question, "answer": colours[index] if n > 5 else f"rare {n}"})
     settings = QUICK["settings"] | {"grounder": str(blip), "holdout": 0.5, "folds": 1}
     options = QUICK | {"epochs": 20, "learning_rate": 0.01, "settings": settings}
     record = hf_mcan.train(write_table(tmp_path / "a.csv", rows[:100]), tmp_path / "model", encoder=encoder, **options)
     accuracy = hf_mcan.evaluate(tmp_path / "model", write_table(tmp_path / "new.csv", rows[100:]))["accuracy"]
-    assert (record["grounder_share"] > 0) == (accuracy > 90) == is_right
+    assert accuracy > 90 and (record["grounder_share"] > 0) == is_right
+    assert any("can write any answer" in caution for caution in record["scores"]["cautions"]) == is_right
+
+
+def test_fine_tuning_drops_the_share_of_a_grounder_that_is_wrong_about_the_new_data(grounded, tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for n in range(20):
+        Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
+        rows += [
+            {"image": file, "question": "what " + "it " * index, "answer": BLIP_WORDS[10 + index % 6]}
+            for index in range(10)
+        ]
+    parent = with_share(shutil.copytree(grounded, tmp_path / "parent"), 0.95)
+    options = {"epochs": 10, "learning_rate": 0.01, "settings": {"holdout": 0.5, "folds": 1, "question_only": False}}
+    record = hf_mcan.train(write_table(tmp_path / "more.csv", rows), tmp_path / "tuned", from_model=parent, **options)
+    assert record["grounder_share"] == 0
 
 
 def test_a_correction_overrules_the_grounders_share_only_where_it_is(grounded, picture, tmp_path):
