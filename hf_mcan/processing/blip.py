@@ -1,7 +1,7 @@
 """BLIP-VQA (Li et al., ICML 2022) as a grounder: it reads a question against a picture, and scores any answer."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from .pretrained import load_whole, loading
 
 MOST_TOKENS = 64
 OPENERS = {"a", "an", "the", "in", "on", "at", "to", "by", "next"}  # they begin answers, and are none
+LONGEST_PROPOSAL = 4  # tokens
+UNFINISHED, EVIDENT = 0.01, 0.5  # a proposal goes on if it can hardly end, and one next token is this likely
 
 
 class BlipGrounder(nn.Module):
@@ -76,10 +78,23 @@ class BlipGrounder(nn.Module):
     @torch.no_grad()
     def likely_answers(self, readings: Tensor, count: int) -> list[str]:
         usual = sum(self.head.decoder(part[:, :-2]).softmax(-1).sum(0) for part in readings.split(256))
-        tokens = self.tokenizer.convert_ids_to_tokens(
-            torch.as_tensor(usual)[: len(self.tokenizer)].argsort(descending=True)[: 2 * count].tolist()
-        )
-        return [token for token in tokens if token.isalnum() and token not in OPENERS][:count]
+        ids = torch.as_tensor(usual)[: len(self.tokenizer)].argsort(descending=True)[: 2 * count]
+        is_start = [one.isalnum() and one not in OPENERS for one in self.tokenizer.convert_ids_to_tokens(ids.tolist())]
+        size = self.model.config.vision_config.image_size  # of a blank picture, since the list must suit any
+        context = self.ground(self.look(readings.new_zeros(1, 3, size, size)), ["what is this?"])
+        texts = (text for starts in ids[is_start][:count].split(256) for text in self._finished(starts, *context))
+        return [text for text in texts if text.replace(" ", "").isalnum()]
+
+    def _finished(self, starts: Tensor, states: Tensor, mask: Tensor) -> Iterator[str]:
+        """An answer from each first token, as "gi" gives "giraffe" and "hot" "hot dog". One that runs on is dropped."""
+        answers = starts[:, None]
+        while len(answers) and answers.shape[1] <= LONGEST_PROPOSAL:
+            state = self.decode(answers, states.expand(len(answers), -1, -1), mask.expand(len(answers), -1))[:, -1]
+            chances = self.head.decoder(state).softmax(-1)
+            goes_on = chances[:, self.tokenizer.sep_token_id] < UNFINISHED
+            goes_on &= chances.amax(1) > EVIDENT
+            yield from map(self.tokenizer.decode, answers[~goes_on].tolist())
+            answers = torch.cat([answers, chances.argmax(1, keepdim=True)], 1)[goes_on]
 
     def answer_table(self, answers: Sequence[str]) -> Tensor:
         """(answers, width)."""

@@ -89,5 +89,5 @@ class Grounder(ImageEncoder):
         return self.network.answer_table(answers).detach().cpu()
 
     def likely_answers(self, readings: Tensor, count: int) -> list[str]:
-        """The one-word answers that it favours most over these readings."""
+        """Up to `count` short answers, from the first tokens that it favours most over these readings."""
         return self.network.likely_answers(readings.float().to(self._device), count)

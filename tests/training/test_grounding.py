@@ -105,6 +105,25 @@ def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, p
     assert answers > {"thing0", "red", "pink"} and "[PAD]" not in answers
 
 
+def test_a_proposed_answer_is_finished_where_only_one_way_is_likely(blip, monkeypatch):
+    following = {
+        "red": {"[SEP]": 1},
+        "no": {"pink": 0.9, "red": 0.1},
+        "green": {"red": 0.9, "[SEP]": 0.1},  # it can end there
+        "blue": {"red": 0.4, "pink": 0.3, "green": 0.3},
+        "yes": {"yes": 1},
+        "it": {"?": 1},
+    }
+    chances = torch.tensor(
+        [[following.get(last, following["red"]).get(word, 0) for word in BLIP_WORDS] for last in BLIP_WORDS]
+    )
+    grounder = Grounder.from_name(blip)
+    monkeypatch.setattr(grounder.network.head, "decoder", torch.nn.Identity())
+    monkeypatch.setattr(BlipGrounder, "decode", lambda _, answers, *context: chances[answers].log())
+    reading = torch.tensor([[5.0 * (word in following) for word in BLIP_WORDS] + [1, 0]])
+    assert sorted(grounder.likely_answers(reading, len(following))) == ["blue", "green", "no pink", "red"]
+
+
 @pytest.mark.parametrize("is_right", [True, False])
 def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, blip, encoder, tmp_path, monkeypatch):
     colours, random = ["red", "green", "blue"], np.random.default_rng(0)
