@@ -85,7 +85,8 @@ def publish_part(name, rows, page):
     mark = ELSEWHERE * (record["machine"] != machine())
     for old, new in zip(record["rows"], rows, strict=True):
         old |= {column: cell + mark for column, cell in new.items() if cell not in (NOT_RUN, old[column])}
-    if mark and machine() not in record["note"]:
+    is_marked = any(cell.endswith(ELSEWHERE) for row in record["rows"] for cell in row.values())
+    if mark and is_marked and machine() not in record["note"]:
         record["note"] = f"{record['note']}{mark} On {machine()}.".strip()
     return _write(name, record, page)
 
