@@ -36,7 +36,6 @@ class BlipTeacher(Teacher):
     def __init__(self, name: str, device: torch.device) -> None:
         self.grounder = Grounder.from_name(name).in_half(True).to(device)
         self.blip = self.grounder.network
-        self.end = self.blip.model.config.text_config.sep_token_id
 
     @torch.inference_mode()
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
@@ -64,7 +63,7 @@ class BlipTeacher(Teacher):
                 paths, best.values.tolist(), best.indices.tolist(), strict=True
             ):
                 for chance, token in zip(chances, nexts, strict=True):
-                    if token == self.end or len(ids) == LONGEST_ANSWER:
+                    if token == self.blip.end or len(ids) == LONGEST_ANSWER:
                         found[row][self.blip.tokenizer.decode(ids, skip_special_tokens=True)] = score * chance
                     elif chance > UNLIKELY or token == nexts[0]:
                         longer.append((row, [*ids, token], score * chance))

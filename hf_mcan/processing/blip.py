@@ -29,7 +29,7 @@ class BlipGrounder(nn.Module):
         self.head = copy.deepcopy(self.model.text_decoder.cls.predictions)  # it stays in fp32, and unties its weights
         del self.model.text_decoder.cls
         self.model.to(dtype)
-        self.start = self.model.decoder_start_token_id
+        self.start, self.end = self.model.decoder_start_token_id, self.model.config.text_config.sep_token_id
         with loading(name):
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
         for layer in self.model.vision_model.encoder.layers:
@@ -91,8 +91,7 @@ class BlipGrounder(nn.Module):
         while len(answers) and answers.shape[1] <= LONGEST_PROPOSAL:
             state = self.decode(answers, states.expand(len(answers), -1, -1), mask.expand(len(answers), -1))[:, -1]
             chances = self.head.decoder(state).softmax(-1)
-            goes_on = chances[:, self.tokenizer.sep_token_id] < UNFINISHED
-            goes_on &= chances.amax(1) > EVIDENT
+            goes_on = (chances[:, self.end] < UNFINISHED) & (chances.amax(1) > EVIDENT)
             yield from map(self.tokenizer.decode, answers[~goes_on].tolist())
             answers = torch.cat([answers, chances.argmax(1, keepdim=True)], 1)[goes_on]
 
