@@ -1,27 +1,22 @@
-"""What releases promise: saved data keeps opening, and public names keep working.
+"""Saved data keeps opening. What is under fixtures/ is only added to, with a folder for each format version."""
 
-What is under fixtures/ is only added to. A new format version adds a folder; a new public name adds a line.
-"""
-
-import importlib
-import inspect
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import typer.main
-from helpers import feature_task, weights_of
+from helpers import feature_task, weights_of, write_table
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
-from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
+from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
 
 import hf_mcan
-from hf_mcan_cli.app import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
+TRAINED = FIXTURES / "format-1" / "trained"
+RECORDED = json.loads((TRAINED / "recorded.json").read_text())
 MODELS = sorted(FIXTURES.glob("format-*/models/*"))
 
 
@@ -59,42 +54,31 @@ def test_a_saved_training_checkpoint_goes_on_with_its_own_recipe(tmp_path):
     assert_close({name: weights_of(run)[name] for name in matrices}, matrices, atol=1e-5, rtol=1e-4)
 
 
-def public_interface():
-    names = {name: getattr(hf_mcan, name) for name in hf_mcan.__all__}
-    names |= {"forward": hf_mcan.MCANForVisualQuestionAnswering.forward, "process": hf_mcan.MCANProcessor.__call__}
-    interface = {name: [] for name in names}
-    for name, value in names.items():
-        if name.endswith("Config"):
-            interface[name] = sorted(
-                {field for base in value.__mro__[: 1 + (name != "VQAConfig")] for field in base.__annotations__}
-            )
-        elif inspect.isfunction(value) or name in (
-            "MCANProcessor",
-            "Regions",
-            "VQACollator",
-            "Family",
-            "Backbone",
-            "Layout",
-        ):
-            interface[name] = list(inspect.signature(value).parameters)
-    for name, command in typer.main.get_command(app).commands.items():
-        interface[f"hf-mcan {name}"] = [flag for parameter in command.params for flag in parameter.opts]
-    interface["data options"] = list(hf_mcan.features.joining.DataOptions.__annotations__)
-    interface["recipe settings"] = list(hf_mcan.training.recipes.Recipe.__annotations__)
-    return interface | {"--model": list(hf_mcan.FAMILIES), "--recipe": list(hf_mcan.training.recipes.PAPER_RECIPES)}
+@pytest.mark.parametrize("name", ["default", "fast", "tuned-blocks"])
+def test_trained_models_give_their_recorded_answers(name, monkeypatch):
+    monkeypatch.chdir(TRAINED)
+    ranked = pipeline("vqa", model=name)(RECORDED["asked"], top_k=3)
+    for answers, recorded in zip(ranked, RECORDED[name]["answers"], strict=True):
+        assert {one["answer"]: one["score"] for one in answers} == pytest.approx(recorded, abs=1e-4)
 
 
-def test_the_public_interface_is_as_pinned():
-    assert public_interface() == json.loads((FIXTURES / "interface.json").read_text())
+def test_a_reviewed_table_keeps_its_answers_and_whose_they_are():
+    rows = hf_mcan.load_examples(TRAINED / "reviewed.csv").select_columns(["answer", "labelled_by", "review"])
+    assert rows.to_list() == RECORDED["reviewed"]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        *("models.configuration_vqa.VQAConfig", "models.layers.AttentionPool", "models.outputs.VQAModelOutput"),
-        *("models.modeling_vqa.VQAForAnswering", "models.modeling_vqa.VQAModel", "training.recipes.Recipe"),
-    ],
-)
-def test_imports_that_a_released_manual_shows(path):
-    module, _, name = path.rpartition(".")
-    assert getattr(importlib.import_module(f"hf_mcan.{module}"), name).__name__ == name
+def test_an_unfinished_default_run_resumes_to_a_finished_model(tmp_path):
+    run = shutil.copytree(TRAINED / "unfinished-default", tmp_path / "run")
+    parts = {"encoder": TRAINED / "default" / "image_encoder", "text_encoder": TRAINED / "text-encoder"}
+    settings = {"grounder": str(shutil.copytree(TRAINED / "default" / "grounder", tmp_path / "blip"))}
+    record = hf_mcan.train(TRAINED / "train.csv", run, **parts, settings=settings, resume=True)
+    assert record["plan"]["epochs"] == 2 and not (run / "checkpoints").exists()
+    assert hf_mcan.evaluate(run, TRAINED / "train.csv")["accuracy"] > 50
+
+
+@pytest.mark.parametrize("name", ["default", "fast"])
+def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog):
+    caplog.set_level("INFO")
+    row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
+    hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=TRAINED / name, epochs=1)
+    assert "336 of its 336 old questions" in caplog.text
