@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..processing.processor import ENCODER_FOLDER, GROUNDER_FOLDER, MCANProcessor
-from ..support.files import StrPath, matching, whole_folder
+from ..support.files import StrPath
+from ..support.folders import matching, whole_folder
 from ..support.outputs import check_spared
 from .card import model_card
 from .history import RECORD, History

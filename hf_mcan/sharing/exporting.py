@@ -18,7 +18,8 @@ from ..processing.processor import MCANProcessor
 from ..saving.loading import load_model
 from ..saving.writing import model_files
 from ..support.errors import InputError
-from ..support.files import StrPath, matching, whole_folder, write_json
+from ..support.files import StrPath, write_json
+from ..support.folders import matching, whole_folder
 from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
 from .graphs import Sample, difference, give_default, quantize, write_graph

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -59,39 +58,9 @@ def whole_file(target: StrPath) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def whole_folder(target: StrPath, last: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a draft folder and then move its files into `target`, ending with the one that loading starts from.
-
-    Old files that match the patterns of `replaces` go, and any others stay.
-    """
-    target = Path(target)
-    draft = target / PARTIAL
-    shutil.rmtree(draft, ignore_errors=True)
-    with writing(target):
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-            files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file == draft / last)
-            for file in files:
-                _finish(file, draft.stat().st_mode & 0o666)
-            for old in (target / last, *matching(target, replaces)):
-                old.unlink(missing_ok=True)
-            for file in files:
-                destination = target / file.relative_to(draft)
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(destination)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
 def _finish(file: Path, usual_mode: int) -> None:
     file.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
     flush(file)
-
-
-def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
 
 
 def write_text(target: StrPath, text: str) -> None:
