@@ -1,10 +1,11 @@
 """`evaluate`: scores a saved model on labelled questions."""
 
+from functools import partial
 from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions
-from ..questions.examples import labelled
+from ..questions.splits import FOR_SCORING, labelled, rows_for
 from ..saving.history import public_names
 from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device
@@ -38,7 +39,8 @@ def evaluate(
     check_choice(variant, VARIANTS, "score variant")
     answerer = Answerer.load(model, device)
     check_table_name(results)
-    questions, examples = answerer.read(data, data_options, labelled, report, results)
+    choose = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
+    questions, examples = answerer.read(data, data_options, choose, report, results)
     outcome = Outcome.of(answerer, questions, variant)
     scores = summarize(answerer, questions, outcome, variant) | overlap_of([(Seen.load(answerer.folder), questions)])
     if report is not None and is_main_process():

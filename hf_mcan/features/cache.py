@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from huggingface_hub import constants
 
@@ -30,6 +31,11 @@ def cache_for(identity: str, kind: type[Kind]) -> Kind:
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def hashes_of(texts: Iterable[str]) -> np.ndarray:
+    digests = [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
+    return np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)
 
 
 def file_digest(path: StrPath) -> str:

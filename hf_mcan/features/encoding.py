@@ -13,8 +13,9 @@ from ..processing.encoder import ImageEncoder
 from ..processing.pictures import read_picture
 from ..processing.regions import Pixels, Regions
 from ..support.errors import InputError, listing
-from ..support.runtime import gathered, logger, my_share, progress
-from .cache import digest_of, file_digest, fill
+from ..support.runtime import agreed, gathered, logger, my_share, progress
+from .cache import digest_of, file_digest, fill, hashes_of
+from .copies import thumbnail, thumbnail_cache
 from .store import FeatureStore, Origin
 
 READ_AHEAD = 64
@@ -82,18 +83,37 @@ def unreadable_features(features: Mapping[str, Regions], keys: list[str]) -> dic
 
 def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
     """For each picture that cannot be read, why. Decoding is quick beside encoding, so it is tried first."""
+    problems: list[tuple[str, str]] = []
+    for _ in _thumbnails(sources, list(sources), problems):
+        pass
+    return dict(gathered(problems))
 
-    def problem(key: str) -> str | None:
+
+def cache_thumbnails(sources: Mapping[str, Any]) -> dict[str, str]:
+    """As `unreadable`, for pictures under their digests. One that has a thumbnail is not read again."""
+    cache, problems = thumbnail_cache(), list[tuple[str, str]]()
+    names = dict(zip(sources, map(str, hashes_of(sources).tolist()), strict=True))
+    pending = agreed([key for key in sources if names[key] not in cache])
+    cache.add((names[key], one, None) for key, one in _thumbnails(sources, pending, problems))
+    return dict(gathered(problems))
+
+
+def _thumbnails(sources: Mapping[str, Any], keys: list[str], problems: list) -> Iterator[tuple[str, np.ndarray]]:
+    def read(key: str) -> np.ndarray | str:
         try:
-            read_source(sources[key], least_side=1)
+            return thumbnail(read_source(sources[key], least_side=128))
         except ValueError as error:
             return str(error).removeprefix("Cannot read the image ")
-        return None
 
-    keys = my_share(list(sources))
+    share = my_share(keys)
     with ThreadPoolExecutor(_readers()) as pool:
-        problems = zip(keys, progress(pool.map(problem, keys), "Checking", "images", total=len(keys)), strict=True)
-        return dict(gathered([(key, problem) for key, problem in problems if problem]))
+        for key, one in zip(
+            share, progress(pool.map(read, share), "Checking", "images", total=len(share)), strict=True
+        ):
+            if isinstance(one, str):
+                problems.append((key, one))
+            else:
+                yield key, one
 
 
 def encode_into(

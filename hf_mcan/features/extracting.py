@@ -13,7 +13,7 @@ from ..support.files import Paths, StrPath, as_paths
 from ..support.outputs import check_writable
 from ..support.runtime import agreed, is_main_process, logger, my_share, progress, wait_for_everyone
 from .cache import file_digest
-from .encoding import encode_into, report_problems, unreadable, unreadable_features
+from .encoding import cache_thumbnails, encode_into, report_problems, unreadable_features
 from .feature_files import collision
 from .matching import encoded_from, features_digest, picture_stores
 from .opening import encoder_settings_of, file_holding, load_regions, open_features
@@ -65,9 +65,11 @@ def extract(
     logger.info(f"Device: {device}, {precision_name(image_encoder.dtype)}.")
     store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), mend=True)
     hashed = progress(files.items(), "Hashing", "images")
-    origins = {key: Origin(file_digest(file), _path_from(store, file)) for key, file in hashed}
+    digests = {key: file_digest(file) for key, file in hashed}
+    origins = {key: Origin(digests[key], _path_from(store, file)) for key, file in files.items()}
     stale = agreed([key for key, origin in origins.items() if _is_stale(store, key, origin, overwrite)])
-    problems = unreadable({key: files[key] for key in stale})
+    broken = cache_thumbnails({digests[key]: file for key, file in files.items()})
+    problems = {key: broken[digests[key]] for key in stale if digests[key] in broken}
     _leave_out(store, problems, skip_missing)
     encode_into(store, image_encoder, {key: files[key] for key in stale if key not in problems}, origins.get)
     return store

@@ -2,10 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 
@@ -14,17 +13,19 @@ import numpy as np
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.regions import Regions
-from ..questions.examples import labelled, load_examples, training_rows
+from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
 from ..questions.references import References
+from ..questions.splits import FOR_TRAINING, FOR_TUNING, has_answers, labelled, rows_for, rows_of_split
 from ..questions.tabulating import ROLES
 from ..questions.taught import teacher_of
 from ..support.errors import InputError
 from ..support.files import Paths
 from ..support.outputs import paths_among
 from ..support.runtime import agreed, logger
-from .cache import cache_for
-from .encoding import PixelSource, encode_into, hash_images, report_problems, unreadable, unreadable_features
+from .cache import cache_for, hashes_of
+from .copies import copy_groups
+from .encoding import PixelSource, cache_thumbnails, encode_into, hash_images, report_problems, unreadable_features
 from .grounding import readings_of
 from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
@@ -46,9 +47,10 @@ class DataOptions(TypedDict, total=False):
 
 
 class ExamplesRead(NamedTuple):
-    """DATA that has been read already, with what it was read from."""
+    """DATA that has been read already, with any rows to score on and what it was read from."""
 
     examples: Any
+    scored: Any
     sources: Any
 
 
@@ -103,13 +105,18 @@ class Questions:
     def pictures(self) -> np.ndarray:
         """A 64-bit hash of each question's picture."""
         contents = self.contents()
-        hashes = dict(zip(distinct := list(set(contents)), _hashes(distinct).tolist(), strict=True))
+        hashes = dict(zip(distinct := list(set(contents)), hashes_of(distinct).tolist(), strict=True))
         return np.array([hashes[one] for one in contents], np.uint64)
+
+    def groups(self) -> list[int]:
+        """A number for each question. A picture's near copies share one, and so do the rows of a `group`."""
+        labels = [group.casefold() if group else row for row, group in enumerate(self.columns.get("group", []))]
+        return copy_groups(self.pictures, labels).tolist()
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
         """A hash of each question, to the letter, with its picture."""
-        return _hashes(map("\n".join, zip(self.contents(), self.columns["question"], strict=True)))
+        return hashes_of(map("\n".join, zip(self.contents(), self.columns["question"], strict=True)))
 
     @cached_property
     def gists(self) -> np.ndarray:
@@ -117,11 +124,7 @@ class Questions:
         words = (
             re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", one).casefold()) for one in self.columns["question"]
         )
-        return _hashes(words) ^ self.pictures
-
-
-def _hashes(texts: Iterable[str]) -> np.ndarray:
-    return np.frombuffer(b"".join([sha256(text.encode()).digest()[:8] for text in texts]), ">u8").astype(np.uint64)
+        return hashes_of(words) ^ self.pictures
 
 
 class QuestionReader:
@@ -157,11 +160,22 @@ class QuestionReader:
         logger.info(what_was_read(examples))
         return examples
 
-    def training_examples(self, data: Any, eval_split: str | None, group_by: str | None = None) -> ExamplesRead:
+    def training_examples(
+        self, data: Any, eval: Any, eval_split: str | None, group_by: str | None = None, purpose: tuple = FOR_TUNING
+    ) -> ExamplesRead:
+        """Without `eval`, the rows to score on are `data`'s `eval_split` or else its validation rows, if it has any."""
         if isinstance(data, ExamplesRead):
             return data
         examples = self.examples(data, split := self.options.get("split"), group_by)
-        return ExamplesRead(labelled(examples if split else training_rows(examples, eval_split)), data)
+        training = labelled(examples) if split else rows_for(FOR_TRAINING, examples, eval_split)
+        if eval_split:
+            scored = labelled(self.examples(data if eval is None else eval, eval_split))
+        elif eval is not None:
+            scored = rows_for(purpose, self.examples(eval, None))
+        else:
+            has_own = has_answers(examples, "validation") and not has_answers(training, "validation")
+            scored = labelled(rows_of_split(examples, "validation", data)) if has_own else None
+        return ExamplesRead(training, scored, data)
 
     def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
         """Find or encode every example's regions, and have any grounder read its question."""
@@ -189,6 +203,7 @@ class QuestionReader:
         digests = nothing = [None] * len(examples)
         if picture_stores(features) and "image" in examples.column_names:
             hashed, at_hand, _ = hash_images(examples, columns.get("image"))
+            cache_thumbnails(at_hand)
             digests = [key if key in at_hand else None for key in hashed]  # type: ignore[misc]
         pictures = zip(columns.get("image_id", nothing), columns.get("image", nothing), digests, strict=True)
         keys, problems = match_features(list(pictures), features)
@@ -197,13 +212,13 @@ class QuestionReader:
         return keys, problems
 
     def _encode(self, keys: list[str], sources: dict, problems: dict, encoder: ImageEncoder) -> tuple[list[int], Any]:
-        if encoder.gives_pixels:
-            return self._usable(keys, problems | unreadable(sources)), PixelSource(encoder, sources)
-        store = cache_for(encoder.identity, FeatureStore)
-        pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
-        problems |= unreadable(pending)
+        problems |= cache_thumbnails(sources)
         usable = self._usable(keys, problems)
-        encode_into(store, encoder, {key: source for key, source in pending.items() if key not in problems}, Origin)
+        if encoder.gives_pixels:
+            return usable, PixelSource(encoder, sources)
+        store = cache_for(encoder.identity, FeatureStore)
+        pending = [key for key in sources if key not in store and key not in problems]
+        encode_into(store, encoder, {key: sources[key] for key in agreed(pending)}, Origin)
         return usable, store
 
     def _usable(self, keys: list[str], problems: dict[str, str]) -> list[int]:

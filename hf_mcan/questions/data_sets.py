@@ -7,6 +7,7 @@ from typing import Any
 from ..support.errors import InputError, listing
 from .nested import turns
 from .source import Embedded, Records, Source
+from .splits import split_name
 
 
 def open_parquet(source: Source) -> Any:
@@ -32,7 +33,8 @@ def open_from_hub(source: Source) -> Any:
     except ValueError as error:
         if len(names := get_dataset_config_names(name)) > 1 and configuration not in names:
             raise InputError(f"{name} has the configurations {listing(names)}. Name one as {name}:NAME.") from error
-        raise
+        source.split = split  # it may be spelt otherwise, or be a value of the `split` column
+        return load_dataset(name, configuration)
 
 
 def read_data_set(dataset: Any, source: Source) -> Records:
@@ -68,8 +70,10 @@ def _class_namer(kind: Any) -> Callable[[Any], Any] | None:
 def _one_split(dataset: Any, source: Source) -> Any:
     if not isinstance(dataset, Mapping):
         return dataset
-    split = next(iter(dataset)) if source.split is None and len(dataset) == 1 else source.split
-    if split not in dataset:
+    alike = [name for name in dataset if split_name(name) == split_name(source.split or "")]
+    if alike:
+        split, source.split = source.split if source.split in alike else alike[0], None
+        return dataset[split]
+    if len(dataset) > 1:
         raise InputError(f"{source.name} has the splits {listing(dataset)}. Choose one with --split or --eval-split.")
-    source.split = None
-    return dataset[split]
+    return next(iter(dataset.values()))

@@ -7,21 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..support.errors import InputError, listing, reading
+from ..support.errors import InputError, reading
 from ..support.files import Paths, as_paths
-from ..support.runtime import logger
 from .columns import Columns
 from .image_files import ImageFinder
 from .json_records import read_annotations
 from .layouts import LAYOUTS, layout_of
 from .nested import unnested
 from .source import Source
+from .splits import rows_of_split, split_name, splits_of
 from .tabulating import ROLES, tabulate
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
-TRAINING_SPLITS = ("train", "training")
 
 
 def load_examples(
@@ -85,6 +83,7 @@ def _load_one(source: Source, layout: str | None, folders: list[Path], annotatio
     import pyarrow as pa
     from datasets import Dataset, DatasetInfo, concatenate_datasets
 
+    split = source.split
     with reading(source.name):
         layout = layout_of(source, layout)
         table = tabulate(unnested(LAYOUTS[layout].read(source), source.columns), source, annotations)
@@ -94,6 +93,8 @@ def _load_one(source: Source, layout: str | None, folders: list[Path], annotatio
         )
         optional = set(ROLES) - {"answer", "answers"}
         table = {name: cells for name, cells in table.items() if name not in optional or any(cells)}
+        if "split" in table:  # so that a blank cell differs from another source's want of the column
+            table["split"] = [cell or "" for cell in table["split"]]
         lists = dict.fromkeys(("answers", "choices"), pa.list_(pa.string())) | {"answer_scores": pa.list_(pa.float64())}
         schema = pa.schema({name: lists.get(name, pa.string()) for name in table})
         # `from_dict` would visit every answer in Python, and a fingerprint of its own would hash them all.
@@ -101,7 +102,10 @@ def _load_one(source: Source, layout: str | None, folders: list[Path], annotatio
     if pictures is not None:
         examples = concatenate_datasets([examples, pictures], axis=1)
     examples.info.builder_name, examples.info.description = layout, _how_read(source, layout)
-    return rows_of_split(examples, source.split, source.name) if source.split else examples
+    # A data set's one `train` split often holds a whole table, with its `split` column.
+    if split and (source.split or split_name(split) in splits_of(examples)):
+        return rows_of_split(examples, split, source.name)
+    return examples
 
 
 def _how_read(source: Source, layout: str) -> str:
@@ -131,47 +135,3 @@ def _pictures(table: dict[str, list], source: Source, finder: ImageFinder) -> "D
     stored = [{"bytes": one} if isinstance(one, bytes) else {"path": one} for one in table.pop("image")]
     info = DatasetInfo(features=Features({"image": Image()}))
     return Dataset(pa.table({"image": pa.array(stored, Image.pa_type)}), info, fingerprint=uuid.uuid4().hex)
-
-
-def splits_of(examples: "Dataset") -> list[str]:
-    return [(one or "").casefold() for one in examples["split"][:]] if "split" in examples.column_names else []
-
-
-def rows_of_split(examples: "Dataset", split: str, name: object) -> "Dataset":
-    if split.casefold() not in (splits := splits_of(examples)):
-        known = f"Its splits are {listing(dict.fromkeys(splits))}." if splits else "It has no split column."
-        raise InputError(f"{name} has no split {split!r}. {known}")
-    return examples.select([row for row, one in enumerate(splits) if one == split.casefold()])
-
-
-def training_rows(examples: "Dataset", eval_split: str | None) -> "Dataset":
-    """What to train on when no split was named for that: never the split that is to be scored."""
-    splits = splits_of(examples)
-    names = list(dict.fromkeys(splits))
-    if eval_split is None or eval_split.casefold() not in names:
-        if len(names) > 1:
-            logger.warning(f"Training on all the splits: {listing(names)}. Choose one with --split.")
-        return examples
-    names.remove(eval_split.casefold())
-    names = [name for name in names if name in TRAINING_SPLITS] or names
-    if len(names) != 1:
-        rest = (
-            f"the splits {listing(names)}. Choose the one to train on with --split" if names else "nothing to train on"
-        )
-        raise InputError(f"Beside {eval_split!r}, the data has {rest}.")
-    logger.info(f"Training on the split {names[0]!r}.")
-    return examples.select([row for row, one in enumerate(splits) if one == names[0]])
-
-
-def labelled(examples: "Dataset") -> "Dataset":
-    """The examples that have answers."""
-    has_answer = examples.select_columns(["answer"]).with_format("arrow")[:]["answer"].is_valid().to_numpy()
-    if not has_answer.any():
-        raise InputError(
-            "The data has no answers. Name their column with --column answer=NAME, or give VQA's with --annotations."
-        )
-    if has_answer.all():
-        return examples
-    rows = (~has_answer).nonzero()[0] + 1
-    logger.warning(f"Leaving out {len(rows):,} questions that have no answer: numbers {listing(rows)}.")
-    return examples.select(has_answer.nonzero()[0])

@@ -3,15 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..support.errors import InputError, listing
 from .source import Records, Source
+from .splits import USUAL_SPLITS
 
 TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 
 
 def metadata_files(source: Source) -> list[Path]:
@@ -20,21 +15,15 @@ def metadata_files(source: Source) -> list[Path]:
 
 
 def read_image_folder(source: Source, read: Callable[[Source], Records]) -> Records:
-    """A picture's split is the first of its folders that is named like one."""
-    by_split: dict[str, list] = {}
+    """Unless the table says otherwise, a picture's split is the first of its folders that is named like one."""
+    found = []
     for file in metadata_files(source):
         for row, record in read(Source(file, source.columns)):
             [column, *_] = source.columns.match(record).get("image") or [""]
             path = file.parent.relative_to(source.path) / str(record.get(column) or "")
             record |= {column: path.as_posix()} if record.get(column) else {}
-            splits = (name for part in path.parts[:-1] for name, usual in SPLITS.items() if part.lower() in usual)
-            by_split.setdefault(next(splits, "train"), []).append((row, record))
-    split = next((name for name, usual in SPLITS.items() if (source.split or "").lower() in usual), None)
-    if len(by_split) == 1:
-        [records] = by_split.values()
-        if source.split is None or "split" in source.columns.match(records[0][1]):
-            return records
-    if split not in by_split:
-        raise InputError(f"{source.name} has the splits {listing(by_split)}. Choose one with --split or --eval-split.")
-    source.split = None
-    return by_split[split]
+            found.append((row, record, next(filter(None, map(USUAL_SPLITS.get, map(str.lower, path.parts))), None)))
+    is_split = source.split or any(split for *_, split in found)
+    for row, record, split in found:
+        is_open = is_split and "split" not in source.columns.match(record)
+        yield row, record | {"split": split or "train"} if is_open else record

@@ -10,6 +10,7 @@ from ..support.errors import InputError, json_problem, listing, reading
 from ..support.files import read_json
 from .answers import normalize_answer
 from .columns import Columns
+from .splits import USUAL_SPLITS
 from .tables import Numbered
 
 
@@ -69,8 +70,8 @@ def is_vqa(content: dict) -> bool:
 
 
 def vqa(content: dict) -> Iterator[dict]:
-    """Also OK-VQA and CLEVR."""
-    split = {"split": content["data_subtype"]} if "data_subtype" in content else {}
+    """Also OK-VQA and CLEVR. The papers train on `train2014` and `val2014` together, so only a test set is marked."""
+    split = {"split": content["data_subtype"]} if "test" in str(content.get("data_subtype")) else {}
     return (record | split for record in content["questions"])
 
 
@@ -96,12 +97,14 @@ def is_keyed(content: dict) -> bool:
 
 
 def keyed(content: dict, columns: Columns) -> Iterator[dict]:
-    """The key is the question's id or, where a record names no picture, the picture."""
+    """The key is the question's id, a split or, where a record names no picture, the picture."""
     for key, group in content.items():
         for record in group if isinstance(group, list) else [group]:
             roles = columns.match(record)
             if not roles.keys() & {"image", "image_id"}:
                 yield {"image": key} | record
+            elif isinstance(group, list) and key.casefold() in USUAL_SPLITS and "split" not in roles:
+                yield {"split": key} | record
             else:
                 yield record if "question_id" in roles or isinstance(group, list) else {"question_id": key} | record
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from ..features.copies import has_copy_in
 from ..features.joining import Questions
 from ..support.errors import reading
 from ..support.files import StrPath
@@ -57,7 +58,7 @@ def overlap_of(scored: list[tuple[Seen, Questions]]) -> dict[str, int | None]:
     for seen, questions in scored:
         is_repeat = np.isin(questions.fingerprints, seen.hashes) | np.isin(questions.gists, seen.gists)
         repeats += int(is_repeat.sum())
-        known += int((is_repeat | np.isin(questions.pictures, seen.pictures)).sum())
+        known += int((is_repeat | has_copy_in(questions.pictures, seen.pictures)).sum())
     if repeats:
         logger.warning(
             f"The model was trained on {repeats:,} of these {sum(len(part) for _, part in scored):,} questions, with "

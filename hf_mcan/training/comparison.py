@@ -19,7 +19,7 @@ from ..features.joining import DataOptions, QuestionReader, Questions
 from ..models import modeling_vqa
 from ..models.labels import label_key
 from ..processing.encoder import HALF
-from ..questions.examples import labelled
+from ..questions.splits import FOR_SCORING
 from ..saving.history import weights_digest
 from ..saving.loading import load_model
 from ..saving.seen import Seen, overlap_of
@@ -92,7 +92,8 @@ def compare(
         if image_encoder and not parent and encoder is None and reader.features is None:
             image_encoder = image_encoder.in_half(True)  # as `train` will
         image_encoder = image_encoder and image_encoder.to(device)
-        read, test_examples = reader.training_examples(data, eval_split), labelled(reader.examples(eval, eval_split))
+        read = reader.training_examples(data, eval, eval_split, purpose=FOR_SCORING)
+        read, test_examples = read._replace(scored=None), read.scored
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
         overlap = overlap_of([(Seen.load(from_model).adding(training), test)])
         shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs, "preset": preset}

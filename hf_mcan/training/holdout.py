@@ -1,4 +1,4 @@
-"""Splits off questions to score on, by image or by group, so that nothing of theirs is trained on."""
+"""Splits off questions to score on, by group, so that no copy of their pictures is trained on."""
 
 import math
 import random
@@ -27,7 +27,9 @@ def hold_out(questions: Questions, share: float, group_by: str | None, most_fold
 
     Beside a teacher's rows, only people's count, and those that `review` drew at random are preferred.
     """
-    groups = questions.columns["image_id"] if group_by is None else _groups(questions, group_by)
+    if group_by is not None and None in questions.columns.get("group", [None]):
+        raise InputError(f"--group-by needs a column {group_by!r} with a value in every row.")
+    groups = questions.groups()
     judged = judged_rows(questions)
     sizes = Counter(groups[row] for row in judged)
     if share and 2 * len(judged) < len(questions):
@@ -62,11 +64,11 @@ def thinned(items: list, most: int) -> list:
     return items[:: -(-len(items) // most)]
 
 
-def _parts(sizes: Counter[str], wanted: float) -> Iterator[set[str]]:
+def _parts(sizes: Counter[int], wanted: float) -> Iterator[set[int]]:
     """Sets of groups with about `wanted` questions. A group that is most of the data is in none."""
     order, total = list(sizes), sizes.total()
     random.Random(0).shuffle(order)
-    held: set[str] = set()
+    held: set[int] = set()
     size = 0
     for group in order if wanted > 0 else []:
         if 2 * sizes[group] <= total:
@@ -77,10 +79,3 @@ def _parts(sizes: Counter[str], wanted: float) -> Iterator[set[str]]:
                 held, size = set(), 0
     if held:
         yield held
-
-
-def _groups(questions: Questions, column: str) -> list[str]:
-    groups = questions.columns.get("group", [None])
-    if None in groups:
-        raise InputError(f"--group-by needs a column {column!r} with a value in every row.")
-    return [group.casefold() for group in groups]

@@ -10,7 +10,6 @@ from typing import Any, Unpack
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..processing.encoder import ImageEncoder
-from ..questions.examples import labelled
 from ..saving.history import RECORD, History, public_names, weights_digest
 from ..saving.seen import Seen, overlap_of
 from ..saving.writing import check_replaceable, model_files, saving_model
@@ -63,7 +62,7 @@ def train(
     Args:
         data: What `load_examples` reads.
         eval, eval_split: Data to score and calibrate on; `eval_split` alone takes it from `data`'s source. Without
-            either, part of `data` is held out.
+            either, `data`'s validation rows are used, or else part of it is held out.
         group_by: Hold out by this column, such as a patient, and not by image.
         model: The family; `mcan` by default.
         from_model: A saved model to fine-tune. With `model`, a variant of its family starts from its weights.
@@ -88,9 +87,8 @@ def train(
         if not folder.is_finished:
             check_replaceable(output, reader.inputs(data, eval, glove) + model_files(from_model))
 
-        examples, data = reader.training_examples(data, eval_split, group_by)
-        eval = data if eval is None and eval_split else eval
-        eval_examples = None if eval is None else labelled(reader.examples(eval, eval_split))
+        examples, eval_examples, data = reader.training_examples(data, eval, eval_split, group_by)
+        eval = data if eval is None and eval_examples is not None else eval
 
         words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
         flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}

@@ -220,8 +220,7 @@ def test_an_imagefolders_splits(tmp_path):
         as_folder(tmp_path / split, [{"question": split}])
     [row] = load_examples(tmp_path, split="validation")
     assert (row["question"], row["image"]) == ("val", str(tmp_path / "val" / "a.png"))
-    with pytest.raises(InputError, match="train, validation.*--split"):
-        load_examples(tmp_path)
+    assert load_examples(tmp_path)["split"] == ["train", "validation"]
 
 
 def test_a_data_sets_configuration_is_named_after_a_colon(tmp_path):

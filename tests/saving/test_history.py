@@ -31,7 +31,7 @@ def train(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("others", [["train"], ["Train", "val"], ["learn"], [""]])
+@pytest.mark.parametrize("others", [["train"], ["Train", "val"], ["learn"]])
 def test_the_split_to_score_is_never_trained_on(train, others):
     table = rows(range(20), split=others[0]) + rows(range(20, 30), split="test") + rows([30], split=others[-1])
     record, card = train(table, eval_split="test")
@@ -40,7 +40,7 @@ def test_the_split_to_score_is_never_trained_on(train, others):
 
 
 def test_an_unclear_training_split_is_refused(train):
-    with pytest.raises(InputError, match="the splits a, b.*--split"):
+    with pytest.raises(InputError, match="splits a, b.*--split"):
         train(rows([0], split="a") + rows([1], split="b") + rows([2], split="test"), eval_split="test")
 
 

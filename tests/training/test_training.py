@@ -104,8 +104,8 @@ def test_folds_hold_out_other_pictures_until_there_are_enough(count, sizes):
 
 
 def test_group_by_reads_its_column(task):
-    scores = hf_mcan.train(**task, group_by="answer")["scores"]  # by image, it would be 6 questions of both kinds
-    assert (scores["questions"], scores["commonest_answer_accuracy"], scores["answers_covered"]) == (12, 100, 0)
+    scores = hf_mcan.train(**task, group_by="answer")["scores"]  # each picture joins two answers' groups
+    assert (scores["questions"], scores["commonest_answer_accuracy"], scores["answers_covered"]) == (24, 50, 0)
     with pytest.raises(InputError, match="'patient'"):
         hf_mcan.train(**task, group_by="patient", overwrite=True)
 
