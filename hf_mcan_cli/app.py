@@ -344,7 +344,12 @@ def publish(
     context: Context,
     model: o.Model,
     repo_id: Annotated[str, Argument(metavar="REPO_ID", help="OWNER/NAME on the Hub.")],
-    private: Annotated[bool, Option("--private", help="Upload only to a private repository.")] = False,
+    private: Annotated[
+        bool | None,
+        Option(
+            "--private/--public", help="A new repository is private unless --public. --private refuses a public one."
+        ),
+    ] = None,
 ) -> None:
     """Upload a model to the Hub, with a model card."""
     say(library().publish(**library_keywords(context)))
@@ -361,6 +366,7 @@ def serve(
     examples: Annotated[
         list[Path] | None, Option("--example", help="A picture, or a folder, to offer visitors. May repeat.")
     ] = None,
+    questions: Annotated[list[str] | None, Option("--question", help="A question to offer them. May repeat.")] = None,
 ) -> None:
     """Serve a web page and an HTTP API for asking a model."""
     library().serve(**library_keywords(context))

@@ -3,7 +3,10 @@
 import base64
 import hashlib
 import json
+import os
 import re
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -15,6 +18,16 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.private = {}, set()
+
+
+@contextmanager
+def running_hub(home):
+    """The hub, and the environment of a process that uses it."""
+    with MockHub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        yield hub, environment | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
+        hub.shutdown()
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import feature_task, weights_of, write_table
+from helpers import QUICK, feature_task, weights_of, write_table
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
@@ -51,7 +51,11 @@ def test_a_saved_training_checkpoint_goes_on_with_its_own_recipe(tmp_path):
         hf_mcan.train(**task, output=run, text_encoder="none", resume=True)
     assert len(steps) == 2
     matrices = load_file(root / "finished-run.safetensors")
-    assert_close({name: weights_of(run)[name] for name in matrices}, matrices, atol=1e-5, rtol=1e-4)
+    first_used = AutoProcessor.from_pretrained(run).tokenizer("which one is it the first").input_ids
+    assert first_used != sorted(first_used)
+    weights = weights_of(run)
+    weights["model.words.weight"] = weights["model.words.weight"][[0, 1, *first_used]]
+    assert_close({name: weights[name] for name in matrices}, matrices, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["default", "fast", "tuned-blocks"])
@@ -82,3 +86,19 @@ def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog)
     row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
     hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=TRAINED / name, epochs=1)
     assert "336 of its 336 old questions" in caplog.text
+
+
+def test_an_old_model_still_knows_what_it_was_trained_on():
+    assert hf_mcan.evaluate(TRAINED / "fast", TRAINED / "train.csv")["seen_in_training"] == 336
+
+
+def test_an_old_model_is_replaced_whole_and_alone(tmp_path):
+    old = shutil.copytree(TRAINED / "default", tmp_path / "model")
+    code = {"modeling_mcan.py": "from .gone import x", "gone.py": ""}
+    mine = dict.fromkeys(["model-best-backup.safetensors", "modeling_mine.py", "rehearsal/notes.txt"], "mine")
+    for name, text in (code | mine | {"README.md": "My card"}).items():
+        (old / name).write_text(text)
+    hf_mcan.train(**feature_task(tmp_path) | QUICK, output=old, overwrite=True)
+    saved = json.loads((old / ".saved-with-config.json").read_text())
+    assert {str(file.relative_to(old)) for file in old.rglob("[!.]*") if file.is_file()} - saved.keys() == mine.keys()
+    assert [file.read_text() for file in tmp_path.glob("model.private/README*")] == ["My card"]

@@ -6,8 +6,8 @@ from typing import Any, Unpack
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions
 from ..questions.splits import FOR_SCORING, labelled, rows_for
+from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import public_names
-from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device
 from ..support.errors import check_choice
 from ..support.files import StrPath
@@ -42,7 +42,8 @@ def evaluate(
     choose = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
     questions, examples = answerer.read(data, data_options, choose, report, results)
     outcome = Outcome.of(answerer, questions, variant)
-    scores = summarize(answerer, questions, outcome, variant) | overlap_of([(Seen.load(answerer.folder), questions)])
+    scores = summarize(answerer, questions, outcome, variant)
+    scores |= overlap_of([(Fingerprints.load(answerer.folder), questions)])
     if report is not None and is_main_process():
         title = f"{public_names(answerer.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
         judged = judged_rows(questions)

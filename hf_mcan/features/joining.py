@@ -73,7 +73,7 @@ class Questions:
 
     def select(self, rows: Sequence[int]) -> Self:
         part = replace(self, columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()})
-        for name in vars(self).keys() & {"pictures", "fingerprints", "gists"}:  # they take seconds on large data
+        for name in vars(self).keys() & {"pictures", "fingerprints", "text_hashes"}:  # they take seconds on large data
             setattr(part, name, getattr(self, name)[list(rows)])
         return part
 
@@ -119,7 +119,7 @@ class Questions:
         return hashes_of(map("\n".join, zip(self.contents(), self.columns["question"], strict=True)))
 
     @cached_property
-    def gists(self) -> np.ndarray:
+    def text_hashes(self) -> np.ndarray:
         """As `fingerprints`, but blind to letter case, spacing and punctuation."""
         words = (
             re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", one).casefold()) for one in self.columns["question"]

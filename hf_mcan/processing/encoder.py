@@ -1,7 +1,6 @@
 """The frozen image encoder: its settings, which are saved, and its network, which loads on first use."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -19,7 +18,7 @@ from .backbones import BACKBONES, IMAGENET, UNLISTED, Backbone, backbone_for
 from .errors import InputError
 from .networks import FrozenBlocks, GridEncoder, Normalizer, PixelsToRegions
 from .packing import with_packed_weights
-from .pretrained import files_of, folder_digest, load_whole, loading, model_files
+from .pretrained import copy_model, folder_digest, load_whole, loading, model_files
 from .regions import Pixels, Regions
 from .text_models import load_text_model, tower_vectors
 
@@ -44,6 +43,7 @@ class ImageEncoder:
         is_listed: It was made from a row of `BACKBONES`, which older settings may not have been.
         half: Trade rounding for speed: compute in bf16 on a device that is quicker at that, and decode a large JPEG at
             no less than twice `image_size`.
+        copy_digest: Of a folder's copy in a saved model, which has no pickle or path and gives the same features.
     """
 
     name: str
@@ -57,6 +57,7 @@ class ImageEncoder:
     tuned_blocks: int | str = 0
     is_listed: bool = False
     half: bool = False
+    copy_digest: str | None = None
     _where: dict[str, Any] = field(default_factory=dict, repr=False)
     _device: torch.device | str = field(default="cpu", repr=False)
     _network: nn.Module | None = field(default=None, repr=False)
@@ -137,7 +138,7 @@ class ImageEncoder:
             folder = files[0].parent if files else folder
         if not folder.is_dir():
             raise OSError(f"The image encoder's folder {folder} is gone.")
-        if (digest := folder_digest(folder)) != self.revision:
+        if (digest := folder_digest(folder)) not in (self.revision, self.copy_digest):
             raise InputError(f"The encoder in {folder} has changed: its digest was {self.revision} and is {digest}.")
         return folder
 
@@ -147,9 +148,8 @@ class ImageEncoder:
 
     def copy_to(self, target: Path) -> None:
         if (folder := self._folder()).resolve() != target.resolve():
-            target.mkdir(parents=True, exist_ok=True)
-            for file in files_of(folder):
-                shutil.copyfile(file, target / file.name)
+            copy_model(folder, target)
+            self.copy_digest = folder_digest(target)
 
     def grid_encoder(self) -> GridEncoder:
         """All of the pretrained network, loaded afresh."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers.utils import logging
 
 from .errors import InputError
@@ -63,6 +65,30 @@ def model_files(find: Callable[[str], Path | None]) -> list[Path]:
 
 def files_of(folder: Path) -> list[Path]:
     return model_files(lambda name: folder / name if (folder / name).is_file() else None)
+
+
+def copy_model(folder: Path, target: Path) -> None:
+    """Without the paths that its settings remember, and with pickled weights as safetensors."""
+    target.mkdir(parents=True, exist_ok=True)
+    pickled = {}
+    for file in files_of(folder):
+        if file.suffix == ".bin":
+            pickled |= torch.load(file, map_location="cpu", weights_only=True)
+        elif file.name.endswith("config.json"):
+            text = file.read_text(encoding="utf-8")
+            if (kept := json.loads(text, object_hook=without_paths)) == json.loads(text):
+                shutil.copyfile(file, target / file.name)  # so that its digest stays
+            else:
+                (target / file.name).write_text(json.dumps(kept, indent=2), encoding="utf-8")
+        elif file.name != WEIGHTS[-1]:
+            shutil.copyfile(file, target / file.name)
+    if pickled:
+        tensors = {name: value.contiguous().clone() for name, value in pickled.items()}  # tied ones share memory
+        save_file(tensors, target / WEIGHTS[0], {"format": "pt"})
+
+
+def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}
 
 
 def folder_digest(folder: Path) -> str:

@@ -1,27 +1,25 @@
 """The model card that is saved with each model."""
 
-import re
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..processing.processor import MCANProcessor
 from ..support.escaping import markdown, markdown_table
-from .history import History
+from .history import UNNAMED, History, is_hub_id
 
 PLACEHOLDER_ID = "path/to/this-model"
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 _ASK_IMAGE = """from transformers import pipeline
 
 vqa = pipeline("visual-question-answering", model="{name}", trust_remote_code=True)
-print(vqa(image="picture.jpg", question={question}, top_k=3))"""
+print(vqa(image="picture.jpg", question="What is in the picture?", top_k=3))"""
 _ASK_REGIONS = """import numpy as np
 from transformers import pipeline
 
 vqa = pipeline("visual-question-answering", model="{name}", trust_remote_code=True)
 regions = np.load("regions.npy")  # (regions, {width}), made as the training features were
-print(vqa(image=regions, question={question}, top_k=3))"""
+print(vqa(image=regions, question="What is in the picture?", top_k=3))"""
 
 
 def model_card(
@@ -36,7 +34,8 @@ def model_card(
     encoder = processor.encoder if processor else None
     words = "word vectors"
     if config.text_encoder_config:
-        words = history and history.question_encoder or f"a {config.text_encoder_config['model_type']} encoder"
+        named = history.question_encoder if history else None
+        words = named if named and named != UNNAMED else f"a {config.text_encoder_config['model_type']} encoder"
     answers = "; ".join(one[:40] for one in list(config.id2label.values())[:8])
     facts = [
         ("Architecture", family),
@@ -46,10 +45,8 @@ def model_card(
         ("Answers", f"{config.num_labels:,}, such as: {answers}"),
         *(_training_facts(history) if history else []),
     ]
-    question = repr(history.example_question if history else "What is in the picture?").replace("`", r"\x60")
-    example = (_ASK_IMAGE if encoder else _ASK_REGIONS).format(
-        name=name, question=question, width=config.visual_feat_dim
-    )
+    word_list = "" if config.text_encoder_config else ", and a list of the words of its training questions"
+    example = (_ASK_IMAGE if encoder else _ASK_REGIONS).format(name=name, width=config.visual_feat_dim)
     return f"""---
 {_metadata(config, encoder, history, name, tags or []).to_yaml()}
 ---
@@ -72,6 +69,11 @@ With `hf_mcan` installed, `import hf_mcan` takes the place of `trust_remote_code
 
 {_scores(history)}
 
+## What it holds of its training data
+
+It holds the list of answers{word_list}.
+It holds no training question, picture or file name, though any weights can reveal something of their data.
+
 ## Limits
 
 - It gives an answer from its list to any question about any picture, even where none is right.
@@ -92,7 +94,7 @@ def _training_facts(history: History) -> list[tuple[str, str]]:
     return [
         *starts,
         ("Training data", data_of(vars(history))),
-        *(("Model-labelled", f"{count:,} answers, by the teacher {name}") for name, count in history.teachers.items()),
+        *(("Model-labelled", f"{count:,} answers, by {name}") for name, count in history.teachers.items()),
         ("Recipe", f"{plan['name']}, {history.stopped_after or plan['epochs']} epochs, seed {plan['seed']}"),
     ]
 
@@ -141,7 +143,7 @@ def _standing(history: History, scores: dict[str, Any]) -> list[str]:
 
 def _metadata(config: Any, encoder: Any, history: History | None, name: str, tags: list[str]) -> ModelCardData:
     bases = [encoder.name] if encoder and not encoder.is_local else []
-    bases += [one["name"] for one in (history.ancestors[-1:] if history else []) if _HUB_ID.fullmatch(one["name"])]
+    bases += [one["name"] for one in (history.ancestors[-1:] if history else []) if is_hub_id(one["name"])]
     sources = history.data if history else []
     results = None
     if history and history.scores and history.has_headline:
@@ -160,7 +162,7 @@ def _metadata(config: Any, encoder: Any, history: History | None, name: str, tag
         pipeline_tag="visual-question-answering",
         tags=["hf_mcan", config.model_type, "co-attention", *tags],
         base_model=bases or None,
-        datasets=[source for source in sources if _HUB_ID.fullmatch(source)] or None,
+        datasets=[source for source in sources if is_hub_id(source)] or None,
         model_name=name.rpartition("/")[2],
         eval_results=results,
     )

@@ -1,16 +1,26 @@
-"""The one record of a model's past. `training.json` holds it, and every card is written from it."""
+"""The one record of a model's past. `training.json` holds it, and every card is written from it.
+
+Both are handed on with the model, so it quotes no question, and names only what is on the Hub.
+"""
 
 import hashlib
 import json
+import re
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
+
+from huggingface_hub import try_to_load_from_cache
 
 from ..support.errors import reading
 from ..support.files import StrPath, read_json
 
 RECORD = "training.json"
 FEWEST_FOR_A_HEADLINE = 100  # questions; on fewer, the 95% interval is over 20 points wide
+LOCAL_DATA, UNNAMED = "local data", "an unnamed model"
+NAMES_IN_PLAN = ("text_encoder", "grounder", "glove", "from_model")
 
 
 def weights_digest(model: Any) -> str:
@@ -23,7 +33,7 @@ def weights_digest(model: Any) -> str:
 
 
 def public_names(data: Any) -> list[str]:
-    """A Hub id whole, and of a local path only its last part."""
+    """For the user's own tables and reports: a Hub id whole, and of a local path only its last part."""
     names = []
     for source in data if isinstance(data, list | tuple) else [data]:
         if not isinstance(source, str | Path):
@@ -31,6 +41,29 @@ def public_names(data: Any) -> list[str]:
         else:
             names.append(Path(source).resolve().name if Path(source).exists() else str(source))
     return names
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
+def _named(name: str | None) -> str | None:
+    return name if name in (None, "none") or is_hub_id(str(name)) else UNNAMED
+
+
+def _named_data(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name if is_hub_id(name) else LOCAL_DATA for name in names))
+
+
+def _named_teacher(name: str) -> str:
+    """A server's name for its model may be a path that looks like a Hub id, so only the Hub's cache can tell."""
+    with suppress(ValueError):
+        return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else UNNAMED
+    return UNNAMED
+
+
+def public_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    return plan | {key: _named(plan[key]) for key in NAMES_IN_PLAN if key in plan}
 
 
 @dataclass
@@ -56,7 +89,6 @@ class History:
     data: list[str]
     questions: int
     parameters: int
-    example_question: str
     fine_tuned: bool = False
     refitted: bool = False
     weights: str | None = None
@@ -71,9 +103,17 @@ class History:
     precision: str | None = None
     history: list[dict[str, float]] = field(default_factory=list)
     teachers: dict[str, int] = field(default_factory=dict)
-    common_questions: list[str] = field(default_factory=list)
     stopped_after: int | None = None
     rehearsal: dict[str, dict[str, float]] | None = None
+
+    def __post_init__(self) -> None:
+        self.plan, self.question_encoder = public_plan(self.plan), _named(self.question_encoder)
+        self.data, self.scored_data = _named_data(self.data), self.scored_data and _named_data(self.scored_data)
+        self.ancestors = [
+            one | {"name": _named(one["name"])} | ({"data": _named_data(one["data"])} if "data" in one else {})
+            for one in self.ancestors
+        ]
+        self.teachers = dict(sum((Counter({_named_teacher(one): n}) for one, n in self.teachers.items()), Counter()))
 
     @classmethod
     def of(cls, model: Any, folder: StrPath | None) -> Self | None:

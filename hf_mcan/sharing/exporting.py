@@ -15,26 +15,22 @@ from ..processing.blip import MOST_TOKENS
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
+from ..saving.history import RECORD
 from ..saving.loading import load_model
+from ..saving.words import with_sorted_words
 from ..saving.writing import model_files
 from ..support.errors import InputError
 from ..support.files import StrPath, write_json
-from ..support.folders import matching, whole_folder
+from ..support.folders import FolderFormat
 from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
 from .graphs import Sample, difference, give_default, quantize, write_graph
 
 FORMAT_VERSION = 1
 MANIFEST, RUNNER = "export.json", "runner.py"
-EXPORTED_FILES = (
-    MANIFEST,
-    RUNNER,
-    "model.onnx*",
-    "image_encoder.onnx*",
-    "tokenizer.json",
-    "grounder.onnx*",
-    "grounder_tokenizer.json",
-)
+GRAPHS = [f"{name}.onnx{end}" for name in ("model", "image_encoder", "grounder") for end in ("", ".data")]
+FILES = (MANIFEST, RUNNER, "tokenizer.json", "grounder_tokenizer.json", *GRAPHS)
+EXPORT = FolderFormat(MANIFEST, FILES, lambda folder: [folder / name for name in FILES if (folder / MANIFEST).exists()])
 AXES = {
     "input_ids": ("batch", "words"),
     "attention_mask": ("batch", "words"),
@@ -92,8 +88,12 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
     """
     with claimed(output):
         check_unused(output, overwrite)
-        check_spared(matching(Path(output), EXPORTED_FILES), model_files(model))
-        return _export(*load_model(model), output, int8)
+        check_spared(EXPORT.files(output), model_files(model))
+        EXPORT.check_replaceable(output)
+        network, processor = load_model(model)
+        weights, processor = with_sorted_words(network, processor, Path(model, RECORD).exists())
+        network.load_state_dict(weights)
+        return _export(network, processor, output, int8)
 
 
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
@@ -102,7 +102,7 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
     ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)
     if int8:
         logger.info("Check the accuracy of the int8 export on your data before you rely on it.")
-    with whole_folder(output, last=MANIFEST, replaces=EXPORTED_FILES) as draft:
+    with EXPORT.saving(output) as draft:
         _save_tokenizer(processor.tokenizer, processor.max_question_length, draft / "tokenizer.json")
         differences = export_network(network, draft / "model.onnx", int8, ends_with_whole)
         if encoder:

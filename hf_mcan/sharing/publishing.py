@@ -12,18 +12,23 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..processing.processor import MCANProcessor
 from ..saving.card import model_card
-from ..saving.history import History
+from ..saving.history import RECORD, History
 from ..saving.loading import load_model, saved_processor
+from ..saving.words import with_sorted_words
 from ..support.errors import InputError
 from ..support.files import StrPath
+from ..support.runtime import logger
 
 
-def publish(model: StrPath, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
-    """Upload a saved model in one commit. Returns the commit's URL."""
+def publish(model: StrPath, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
+    """Upload a saved model in one commit. Returns the commit's URL.
+
+    A new repository is private unless `private` is False. With True, one that exists and is public is refused.
+    """
     with _asking_the_hub(repo_id):
         validate_repo_id(repo_id)
     network, processor = load_model(model)
-    return str(upload(network, repo_id, processor, private=private or None, token=token))
+    return str(upload(network, repo_id, processor, private=private, token=token))
 
 
 def upload(
@@ -40,21 +45,24 @@ def upload(
     """What `push_to_hub` does. Without a processor, it takes the one saved where the model was loaded from."""
     if not (token := token if isinstance(token, str) else get_token()):
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
-    processor = processor or saved_processor(network)
-    hub = HfApi(token=token)
+    hub, history, weights = HfApi(token=token), History.of(network, network.name_or_path), None
+    if processor := processor or saved_processor(network):
+        weights, processor = with_sorted_words(network, processor, Path(network.name_or_path, RECORD).exists())
     with _asking_the_hub(repo_id):
-        repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        if private and not hub.model_info(repo_id).private:
-            raise InputError(
-                f"{repo_id} exists and is public, so nothing was uploaded. Make it private on the Hub first."
-            )
+        repo_id = hub.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
+        is_private = hub.model_info(repo_id).private
+    if private and not is_private:
+        raise InputError(f"{repo_id} exists and is public, so nothing was uploaded. Make it private on the Hub first.")
     # Saved afresh, so that nothing else that lies in the model's folder can go up.
     with tempfile.TemporaryDirectory() as folder:
-        network.save_pretrained(folder, max_shard_size=max_shard_size)
+        network.save_pretrained(folder, state_dict=weights, max_shard_size=max_shard_size)
         if processor is not None:
             processor.save_pretrained(folder)
-        card = model_card(network.config, processor, History.of(network, network.name_or_path), repo_id, tags)
+        card = model_card(network.config, processor, history, repo_id, tags)
         Path(folder, "README.md").write_text(card, encoding="utf-8")
+        files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+        lines = "".join(f"\n{file.stat().st_size:>15,} bytes  {file.relative_to(folder)}" for file in files)
+        logger.info(f"Uploading to {repo_id}, which is {'private' if is_private else 'public'}:{lines}")
         with _asking_the_hub(repo_id):
             return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit_options)
 

@@ -1,6 +1,7 @@
 """`serve`: a web page and an HTTP API for one model."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image
@@ -8,7 +9,7 @@ from PIL import Image
 from ..answering.answerer import Answerer
 from ..processing.pictures import read_picture
 from ..questions.image_files import pictures_in
-from ..saving.history import History, public_names
+from ..saving.history import is_hub_id
 from ..support.devices import AUTO, Device
 from ..support.errors import USER_ERRORS, need
 from ..support.files import Paths, StrPath, as_paths
@@ -29,13 +30,15 @@ def serve(
     block: bool = True,
     device: Device = AUTO,
     examples: Paths = None,
+    questions: str | Sequence[str] = (),
 ) -> Any:
     """Serve the page, the JSON routes and Gradio's `/ask`. With `block=False`, return the running `gradio.Blocks`.
 
-    `examples` are pictures, or folders of them, that the page offers to its visitors.
+    The page offers its visitors `examples`, which are pictures or folders of them, and `questions`.
     """
     service = Service(Answerer.load(model, device))
-    routes, api = build_routes(service, max_upload_mb, _about(service.answerer, examples)), _gradio_api(service)
+    about = _about(str(service.answerer.folder), examples, questions)
+    routes, api = build_routes(service, max_upload_mb, about), _gradio_api(service)
     api.launch(
         server_name=host,
         server_port=port,
@@ -48,15 +51,14 @@ def serve(
     return api
 
 
-def _about(answerer: Answerer, examples: Paths) -> dict[str, Any]:
-    history = History.of(answerer.model, answerer.folder)
+def _about(model: str, examples: Paths, questions: str | Sequence[str]) -> dict[str, Any]:
     files = pictures_in(as_paths(examples))
     pictures = [read_picture(file) for file in files[:: len(files) // MOST_EXAMPLES or 1][:MOST_EXAMPLES]]
     for picture in pictures:
         picture.thumbnail(PREVIEW_SIZE)
     return {
-        "model": public_names(answerer.folder or "")[0],
-        "questions": history.common_questions or [history.example_question] if history else [],
+        "model": model if is_hub_id(model) else None,
+        "questions": [questions] if isinstance(questions, str) else list(questions),
         "examples": list(map(data_url, pictures)),
     }
 

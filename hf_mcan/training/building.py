@@ -127,7 +127,8 @@ def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple
     settings: dict[str, Any] = {}
     weights, limit = {}, recipe.max_question_length
     if recipe.text_encoder == NO_ENCODER:
-        tokenizer = build_tokenizer(questions.columns["question"])
+        # In order of first use, which checkpoints rely on. The words are sorted when the model is saved.
+        tokenizer = extend_tokenizer(build_tokenizer([]), questions.columns["question"])
         if glove is not None:
             weights = {"weight": read_glove(glove, tokenizer.get_vocab())}
             settings["word_dim"] = weights["weight"].shape[1]

@@ -15,9 +15,9 @@ from ..processing.processor import MCANProcessor
 from ..questions.answer_list import is_open_ended
 from ..questions.overview import counts_of
 from ..questions.taught import teacher_of
+from ..saving.fingerprints import Fingerprints
 from ..saving.history import History, public_names, weights_digest
 from ..saving.loading import load_model
-from ..saving.seen import Seen
 from ..support.errors import InputError, check_choice
 from ..support.files import StrPath
 from ..support.runtime import logger
@@ -36,7 +36,7 @@ class Parent:
 
     model: VQAForAnswering
     processor: MCANProcessor
-    seen: Seen
+    fingerprints: Fingerprints
     lineage: list[dict[str, Any]]  # its ancestors, and then itself
     question_encoder: str | None
     teachers: dict[str, int]
@@ -44,12 +44,14 @@ class Parent:
     @classmethod
     def load(cls, source: StrPath) -> Self:
         model, processor = load_model(source)
-        history, seen = History.of(model, source), Seen.load(source)
+        history, fingerprints = History.of(model, source), Fingerprints.load(source)
         itself: dict[str, Any] = {"name": public_names(source)[0], "weights": weights_digest(model)}
         if history is None:
-            return cls(model, processor, replace(seen, is_complete=False), [itself], None, {})
+            return cls(model, processor, replace(fingerprints, is_complete=False), [itself], None, {})
         itself |= {"data": history.data, "questions": history.questions}
-        return cls(model, processor, seen, [*history.ancestors, itself], history.question_encoder, history.teachers)
+        return cls(
+            model, processor, fingerprints, [*history.ancestors, itself], history.question_encoder, history.teachers
+        )
 
 
 def default_preset(examples: Any, has_own_parts: bool) -> tuple[str, str]:

@@ -20,9 +20,9 @@ from ..models import modeling_vqa
 from ..models.labels import label_key
 from ..processing.encoder import HALF
 from ..questions.splits import FOR_SCORING
+from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import weights_digest
 from ..saving.loading import load_model
-from ..saving.seen import Seen, overlap_of
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, check_choice, listing, need, reading
 from ..support.files import StrPath, read_json, write_json
@@ -95,7 +95,7 @@ def compare(
         read = reader.training_examples(data, eval, eval_split, purpose=FOR_SCORING)
         read, test_examples = read._replace(scored=None), read.scored
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
-        overlap = overlap_of([(Seen.load(from_model).adding(training), test)])
+        overlap = overlap_of([(Fingerprints.load(from_model).adding(training), test)])
         shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs, "preset": preset}
         features = training.first_regions().encoder
         plan = {"data": describe(training), "eval": describe(test), "features": features and features.replace(HALF, "")}

@@ -17,7 +17,7 @@ from ..features.opening import parts_of
 from ..features.store import HEADER, ArrayStore, FeatureStore, Origin
 from ..processing.regions import Regions
 from ..questions.references import References
-from ..saving.writing import REHEARSAL_FOLDER
+from ..saving.private import REPLAY, find_private
 from ..support.errors import reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.runtime import logger
@@ -30,7 +30,7 @@ NEW_SHARE = 0.2  # of an epoch, at least
 EXAMPLES_SEEN, FEWEST_EPOCHS = 16_000, 3
 
 
-def remember(questions: Questions, megabytes: float, model: Path) -> None:
+def remember(questions: Questions, megabytes: float, private: Path) -> None:
     """Save all the questions of as many pictures as fit."""
     if not megabytes or not isinstance(first := questions.first_regions(), Regions):
         return
@@ -46,7 +46,7 @@ def remember(questions: Questions, megabytes: float, model: Path) -> None:
         kept[content] = regions
     if not (rows := sorted(row for content in kept for row in asked[content])):
         return
-    folder, part = model / REHEARSAL_FOLDER, questions.select(rows)
+    folder, part = private / REPLAY, questions.select(rows)
     columns = {name: part.columns[name] for name in KEPT_COLUMNS if name in part.columns}
     columns["image_id"] = [f"remembered {contents[row]}" for row in rows]
     columns["answer_scores"] = [getattr(answers, "scores", None) for answers in part.columns["answers"]]
@@ -71,10 +71,8 @@ class Rehearsal:
     @classmethod
     def of(cls, model: StrPath, new: Questions) -> Self | None:
         """None if nothing was saved, or if the new data is no smaller than the old and so no mere correction."""
-        if not ((folder := Path(model, REHEARSAL_FOLDER)) / "questions.json").exists():
-            logger.warning(
-                f"{model} holds no questions to rehearse. To keep what it has learnt, give its old data too."
-            )
+        if not (folder := find_private(model, REPLAY)) or not (folder / "questions.json").exists():
+            logger.warning(f"{model} has no questions to rehearse. To keep what it has learnt, give its old data too.")
             return None
         with reading(folder):
             saved = read_json(folder / "questions.json")
@@ -84,7 +82,7 @@ class Rehearsal:
             old = Questions(
                 columns | {"row": list(range(len(columns["question"])))}, FeatureStore(folder / "regions"), readings
             )
-        rows = (~np.isin(old.gists, new.gists)).nonzero()[0].tolist()
+        rows = (~np.isin(old.text_hashes, new.text_hashes)).nonzero()[0].tolist()
         if not rows or len(new) >= saved["out_of"] or (readings is None) != (new.readings is None):
             return None
         logger.info(f"Rehearsing {len(rows):,} of its {saved['out_of']:,} old questions. --set rehearsal=0 does not.")

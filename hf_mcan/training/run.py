@@ -10,8 +10,10 @@ from typing import Any, Unpack
 from ..answering.answerer import Answerer
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..processing.encoder import ImageEncoder
+from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import RECORD, History, public_names, weights_digest
-from ..saving.seen import Seen, overlap_of
+from ..saving.private import save_private
+from ..saving.words import with_sorted_words
 from ..saving.writing import check_replaceable, model_files, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
 from ..support.errors import InputError
@@ -27,8 +29,6 @@ from .rehearsal import Rehearsal, remember
 from .run_folder import RunFolder
 from .stages import fit_stages
 from .teaching import warn_if_taught_by, without_overruled
-
-COMMON_QUESTIONS = 8
 
 
 def train(
@@ -108,14 +108,14 @@ def train(
         chosen = rehearsal.fit_recipe(chosen, changes, questions) if rehearsal else chosen
         _check_region_limit(chosen, questions, image_encoder)
 
-        seen = parent.seen if parent else Seen(is_complete=True)
-        seen_in_all = seen.adding(questions)  # first, so that the parts inherit the hashes
+        inherited = parent.fingerprints if parent else Fingerprints(is_complete=True)
+        of_all = inherited.adding(questions)  # first, so that the parts inherit the hashes
         if eval_examples is None:
             folds = hold_out(questions, chosen.holdout, group_by, chosen.folds if chosen.final_fit else 1)
         else:
             folds = [Fold(questions, reader.join(eval_examples, image_encoder, grounder))]
         del examples, eval_examples
-        scored = [(seen.adding(training), validation) for training, validation in folds if validation]
+        scored = [(inherited.adding(training), validation) for training, validation in folds if validation]
         overlap = overlap_of(scored)
         if 2 * (overlap["seen_in_training"] or 0) > sum(len(validation) for _, validation in scored):
             chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
@@ -136,6 +136,7 @@ def train(
         if rehearsal and before:
             results["rehearsal"] = {"before": before, "after": rehearsal.scores(answerer, questions)}
 
+        _sort_words(answerer, results)
         pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
         trained_on = questions if results["refitted"] else folds[0].training
         history = History(
@@ -143,14 +144,12 @@ def train(
             data=public_names(data),
             questions=len(trained_on),
             parameters=answerer.model.num_parameters(only_trainable=True),
-            example_question=questions.columns["question"][0],
             fine_tuned=parent is not None,
             weights=weights_digest(answerer.model),
             scored_data=None if eval is None else public_names(eval),
             ancestors=parent.lineage if parent else [],
             question_encoder=parent.question_encoder if parent else pretrained_words,
             teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(parent.teachers if parent else {})),
-            common_questions=[text for text, _ in Counter(questions.columns["question"]).most_common(COMMON_QUESTIONS)],
             device=device.type,
             precision=precision,
             **results | {"scores": results["scores"] and results["scores"] | overlap},
@@ -158,7 +157,7 @@ def train(
         if is_main_process():
             remembered = rehearsal.added_to(trained_on) if rehearsal else trained_on
             _save(
-                answerer, history, seen_in_all if history.refitted else seen.adding(trained_on), remembered, folder.path
+                answerer, history, of_all if history.refitted else inherited.adding(trained_on), remembered, folder.path
             )
             folder.discard_checkpoints()
         wait_for_everyone()
@@ -197,10 +196,22 @@ def _plan(
     }
 
 
-def _save(answerer: Answerer, history: History, seen: Seen, remembered: Questions, output: Path) -> None:
+def _sort_words(answerer: Answerer, results: dict[str, Any]) -> None:
+    """The model answers as before, so a score that was its own still is."""
+    is_scored = results["scored_weights"] == weights_digest(answerer.model)
+    weights, answerer.processor = with_sorted_words(answerer.model, answerer.processor, is_trained=True)
+    answerer.model.load_state_dict(weights)
+    if is_scored:
+        results["scored_weights"] = weights_digest(answerer.model)
+
+
+def _save(answerer: Answerer, history: History, fingerprints: Fingerprints, replayed: Questions, output: Path) -> None:
+    def write_private(folder: Path) -> None:
+        fingerprints.save(folder)
+        remember(replayed, history.plan["rehearsal"], folder)
+
     with saving_model(answerer.model, answerer.processor, history, output) as draft:
-        seen.save(draft)
-        remember(remembered, history.plan["rehearsal"], draft)
+        save_private(output, str(history.weights), write_private)
         write_json(draft / RECORD, asdict(history))
         plot_curves(history.history, draft / "curves.png")
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..saving.history import RECORD
+from ..saving.history import RECORD, public_plan
 from ..support.errors import InputError, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import holds_files
@@ -48,7 +48,9 @@ class RunFolder:
         """Record what this run is or, on resuming, refuse to go on as another."""
         plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
         wait_for_everyone()
-        if self._goes_on:
+        if self.is_finished:
+            check_same_plan(public_plan(self.earlier_plan()), public_plan(plan), self.path)
+        elif self._goes_on:
             check_same_plan(self.earlier_plan(), plan, self.path)
         elif is_main_process():
             self.discard_checkpoints()

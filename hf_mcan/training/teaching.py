@@ -15,7 +15,7 @@ def without_overruled(questions: Questions) -> Questions:
     """Leave out a teacher's answer to a question that a person has answered."""
     if not (is_taught := questions.is_taught).any():
         return questions
-    kept = ~(is_taught & np.isin(questions.gists, questions.gists[~is_taught]))
+    kept = ~(is_taught & np.isin(questions.text_hashes, questions.text_hashes[~is_taught]))
     logger.info(f"{(is_taught & kept).sum():,} answers are model-labelled, and {(~is_taught).sum():,} are people's.")
     return questions.select(kept.nonzero()[0].tolist())
 

@@ -65,7 +65,7 @@ def test_peoples_answers_win_and_alone_count_as_accuracy(trained, pictures, enco
     record = hf_mcan.train(
         [table, people], tmp_path / "student", encoder=encoder, **QUICK | {"settings": {"holdout": 0}}
     )
-    assert (record["questions"], record["teachers"]) == (6, {"model": 4})
+    assert (record["questions"], record["teachers"]) == (6, {"an unnamed model": 4})
     assert hf_mcan.label(pictures, table, questions=[COLOUR, IS_RED], teacher=trained) == {"rows": 12, "unanswered": 0}
     assert load_examples(table)[0]["answer"] == "navy"
     with pytest.raises(InputError, match="did not write it"):

@@ -119,7 +119,7 @@ def test_a_score_that_one_answer_would_get_is_no_achievement(train, rare):
     assert "Always answering 'yes'" in card.text
 
 
-def test_a_fine_tuned_card_names_all_its_data_and_its_encoder(train, text_encoder, tmp_path):
+def test_a_fine_tuned_card_counts_all_its_data_and_names_nothing_local(train, text_encoder, tmp_path):
     train(
         rows(range(40)),
         "first",
@@ -129,13 +129,14 @@ def test_a_fine_tuned_card_names_all_its_data_and_its_encoder(train, text_encode
     tuning = {"text_encoder": None, "settings": {"folds": 1}}
     train(rows(range(40, 70)), "second", from_model=tmp_path / "first", **tuning)
     record, card = train(rows(range(30), "And now?"), "third", from_model=tmp_path / "second", **tuning)
-    assert all(name in card.text for name in ("40 questions from first.csv", "second.csv", "third.csv", "my-bert"))
+    assert "40 questions from local data" in card.text and card.text.count("Started from") == 2
+    assert not any(name in card.text + json.dumps(record) for name in (".csv", "my-bert"))
     assert record["scores"]["on_known_pictures"] == 3 and not card.data.eval_results
 
 
 def test_what_a_model_with_no_record_has_seen_is_not_guessed(train, tmp_path):
     train(rows(range(40)), "first")
-    (tmp_path / "first" / "trained_on.hashes").unlink()
+    shutil.rmtree(tmp_path / "first.private")
     (tmp_path / "first" / "training.json").unlink()
     _, card = train(rows(range(40)), from_model=tmp_path / "first", text_encoder=None, settings={"folds": 1})
-    assert "is not known" in card.text and "first, trained on unknown data" in card.text
+    assert "is not known" in card.text and "model, trained on unknown data" in card.text

@@ -1,9 +1,11 @@
 """No output is lost, mixed with another, or written over an input."""
 
+import hashlib
 import json
 import os
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 from helpers import QUICK, feature_task, weights_of
@@ -32,17 +34,49 @@ def test_overwriting_leaves_nothing_of_the_old_model(task, shapes, encoder, text
     (task["output"] / "adapter_config.json").write_text("{}")
     hf_mcan.train(**task | {"epochs": 0}, overwrite=True)
     hf_mcan.train(**task | {"epochs": 0, "output": tmp_path / "clean"})
-    left = contents(task["output"]).keys() - contents(tmp_path / "clean").keys()
-    assert {file.name for file in left if file.parts[0] != "rehearsal"} <= {"counter.py"}  # it could be the user's
-    assert len(list(task["output"].glob("rehearsal/*/*.safetensors"))) == 1
+    assert contents(task["output"]).keys() ^ contents(tmp_path / "clean").keys() == {Path("adapter_config.json.1.bak")}
+    assert len(list(tmp_path.glob("model.private/*"))) == 1
 
 
-def test_an_export_leaves_nothing_of_the_old_one(task, cli, tmp_path):
+def test_overwriting_loses_no_file_of_the_users(task):
+    hf_mcan.train(**task)
+    mine = ["model-best-backup.safetensors", "modeling_mine.py", "image_encoder/notes.txt", "README.md", "counter.py"]
+    for name in mine:
+        (task["output"] / name).parent.mkdir(exist_ok=True)
+        (task["output"] / name).write_text(f"my {name}")
+    hf_mcan.train(**task, model="ban", overwrite=True)
+    kept = {str(file): content for file, content in contents(task["output"]).items() if content.startswith(b"my ")}
+    assert list(map(kept.get, [*mine[:3], "README.md.1.bak", "counter.py.1.bak"])) == [
+        f"my {one}".encode() for one in mine
+    ]
+
+
+@pytest.mark.parametrize("name", ["README.md", "pipeline.py", "config.json"])
+def test_a_folder_with_no_model_keeps_its_files_of_our_names(task, name):
+    task["output"].mkdir()
+    (task["output"] / name).write_text("{}")
+    with pytest.raises(InputError, match=f"holds {name}, which hf_mcan did not save"):
+        hf_mcan.train(**task, overwrite=True)
+    assert contents(task["output"]) == {Path(name): b"{}"}
+
+
+def test_a_list_of_files_cannot_reach_out_of_its_folder(task):
+    hf_mcan.train(**task)
+    digest = hashlib.sha256(table := task["data"].read_bytes()).hexdigest()
+    (task["output"] / "up").symlink_to(task["data"].parent)
+    saved = json.loads((file := task["output"] / ".saved-with-config.json").read_text())
+    file.write_text(json.dumps(saved | dict.fromkeys(["../train.jsonl", "up/train.jsonl", str(task["data"])], digest)))
+    hf_mcan.train(**task, overwrite=True)
+    assert task["data"].read_bytes() == table
+
+
+def test_an_export_replaces_the_old_one_and_nothing_else(task, cli, tmp_path):
     hf_mcan.train(**task)
     (tmp_path / "onnx").mkdir()
-    (tmp_path / "onnx" / "image_encoder.onnx").touch()
+    for name in ("export.json", "image_encoder.onnx", "model.onnx.mine"):
+        (tmp_path / "onnx" / name).touch()
     assert "Saved in onnx" in cli(f"export {task['output']} --output onnx --overwrite")[1]
-    assert not (tmp_path / "onnx" / "image_encoder.onnx").exists()
+    assert not (tmp_path / "onnx" / "image_encoder.onnx").exists() and (tmp_path / "onnx" / "model.onnx.mine").exists()
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-import threading
 
 import pytest
 import torch
 from helpers import random_batch, run_python, tiny_model, tiny_processor, without
 from huggingface_hub import ModelCard
-from mock_hub import TOKEN, MockHub
+from mock_hub import TOKEN, running_hub
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
 PUBLISH = """
@@ -24,6 +23,7 @@ model = transformers.AutoModelForVisualQuestionAnswering.from_pretrained(sys.arg
 model.push_to_hub("team/pushed", token=sys.argv[2])
 model.classifier.bias.data += 1
 model.push_to_hub("team/changed", token=sys.argv[2])
+hf_mcan.publish(sys.argv[1], "team/open", token=sys.argv[2], private=False)
 model.save_pretrained(sys.argv[1])
 hf_mcan.publish(sys.argv[1], "team/saved-over", token=sys.argv[2])
 for name in ("team/public", "team/secret", "team/429", "team/503"):
@@ -52,13 +52,9 @@ def published(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     model = shutil.copytree(trained, folder / "model")
     (model / "training_args.bin").write_bytes(b"a pickle")
-    with MockHub() as hub:
-        hub.repositories["team/public"] = {}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_XET": "1"}
+    with running_hub(folder / "home") as (hub, environment):
+        hub.repositories |= {"team/public": {}, "team/pushed": {}}
         yield hub, environment, run_python("-c", PUBLISH, model, TOKEN, env=environment).stdout.splitlines()
-        hub.shutdown()
 
 
 def test_a_missing_token_and_a_refusal_are_explained(published):
@@ -90,6 +86,12 @@ def test_a_private_model_never_goes_to_a_public_repository(published):
     hub, _, printed = published
     assert hub.repositories["team/public"] == {} and "is public" in printed[3]
     assert "model.safetensors" in hub.repositories["team/secret"]
+
+
+def test_a_new_repository_is_private_unless_told_otherwise_and_an_old_one_stays_as_it_is(published):
+    hub = published[0]
+    assert {"team/published", "team/changed"} <= hub.private
+    assert all(hub.repositories[name] and name not in hub.private for name in ("team/open", "team/pushed"))
 
 
 def test_a_busy_hub_is_not_blamed_on_the_token(published):

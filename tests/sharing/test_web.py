@@ -25,9 +25,8 @@ def url(shapes, encoder, tmp_path_factory):
     examples = hf_mcan.load_examples(shapes / "train.csv").remove_columns(["answers"])
     rows = [row | {"answer": SCRIPT} if row["answer"] == "no" else row for row in examples]
     hf_mcan.train(write_table(folder / "a.csv", rows), folder / "model", encoder=encoder, **QUICK | {"epochs": 30})
-    page = hf_mcan.serve(
-        folder / "model", port=free_port(), max_upload_mb=1, block=False, examples=shapes / "images/test-red-1.png"
-    )
+    offered = {"examples": shapes / "images/test-red-1.png", "questions": ["What colour is it?", "Is it red?"]}
+    page = hf_mcan.serve(folder / "model", port=free_port(), max_upload_mb=1, block=False, **offered)
     yield page.local_url
     page.close()
 

@@ -1,6 +1,7 @@
 """Fine-tuning on a few corrections, and stopping early."""
 
 import shutil
+import stat
 
 import pytest
 from helpers import QUICK, feature_task, write_table
@@ -39,9 +40,29 @@ def test_a_corrected_answer_is_not_rehearsed_and_the_memory_is_handed_on(trained
 
 
 def test_a_model_with_nothing_to_rehearse_says_so(trained, corrections, tmp_path, caplog):
-    old = shutil.copytree(trained, tmp_path / "old", ignore=shutil.ignore_patterns("rehearsal"))
+    old = shutil.copytree(trained, tmp_path / "old")
     hf_mcan.train(corrections, tmp_path / "new", from_model=old, epochs=0)
     assert "no questions to rehearse" in caplog.text
+
+
+def test_replay_rows_are_private_and_follow_a_renamed_or_copied_model(tmp_path):
+    task = feature_task(tmp_path) | QUICK
+    hf_mcan.train(**task, output=tmp_path / "model")
+    assert stat.S_IMODE((tmp_path / "model.private").stat().st_mode) == 0o700
+    shutil.copytree(tmp_path / "model", tmp_path / "first")
+    hf_mcan.train(**task, output=tmp_path / "model", seed=1, overwrite=True)
+    (tmp_path / "model").rename(tmp_path / "second")
+    fix = write_table(tmp_path / "a.csv", [{"image_id": 0, "question": "Is it ripe?", "answer": "very"}])
+    for name in ("first", "second"):
+        options = {"features": task["features"], "from_model": tmp_path / name, "epochs": 0}
+        assert hf_mcan.train(fix, tmp_path / f"{name}-tuned", **options)["rehearsal"]
+        assert hf_mcan.evaluate(tmp_path / name, task["data"], features=task["features"])["seen_in_training"] > 40
+
+
+def test_a_model_is_saved_where_its_replay_rows_cannot_be(tmp_path, caplog):
+    (tmp_path / "model.private").write_text("mine")
+    hf_mcan.train(**feature_task(tmp_path) | QUICK, output=tmp_path / "model")
+    assert (tmp_path / "model" / "config.json").exists() and "without its replay rows" in caplog.text
 
 
 def test_a_run_that_peaks_early_is_shortened(tmp_path, monkeypatch):

@@ -1,0 +1,32 @@
+"""A word list in order of first use spells out the first questions, so one that is handed on is sorted."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..processing.processor import MCANProcessor
+from ..processing.tokenizer import has_authors_rule, sort_tokenizer
+
+WORD_TABLE, TOKEN_TABLE = "words.weight", "mentions.tokens"
+
+
+def with_sorted_words(
+    model: Any, processor: MCANProcessor, is_trained: bool
+) -> tuple[dict[str, Tensor], MCANProcessor]:
+    """Weights and a processor that give the same answers. A converted model keeps its order until it `is_trained`."""
+    weights, old = model.state_dict(), processor.tokenizer
+    is_learnt = model.config.text_encoder_config is None and len(old) <= model.config.vocab_size
+    if not is_learnt or (new := sort_tokenizer(old)) is None or (has_authors_rule(old) and not is_trained):
+        return weights, processor
+    old_ids = torch.arange(model.config.vocab_size)
+    old_ids[: len(new)] = torch.tensor(old.convert_tokens_to_ids(new.convert_ids_to_tokens(list(range(len(new))))))
+    for name, value in weights.items():
+        if name.endswith(WORD_TABLE):
+            weights[name] = value[old_ids]
+        elif name.endswith(TOKEN_TABLE):
+            weights[name] = old_ids.argsort().to(value.device)[value].where(value >= 0, value)
+    processor = copy.copy(processor)
+    processor.tokenizer = new
+    return weights, processor
