@@ -102,7 +102,7 @@ def test_resuming_as_another_run_is_refused_with_both_sides(whole_run, tmp_path)
     for change, message in (
         ({"data": other}, "data was '48 questions.* is '1 questions"),
         ({"seed": 3}, "seed was 0 and is 3"),
-        ({"from_model": options["output"], "text_encoder": None}, "from_model was None and is 'model'"),
+        ({"from_model": options["output"], "text_encoder": None}, "from_model was None and is 'an unnamed model'"),
         ({"epochs": 5}, "epochs was 2 and is 5"),
         ({"model": "ban"}, "model was 'mcan' and is 'ban'"),
     ):

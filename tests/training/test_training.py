@@ -53,7 +53,7 @@ def logits_of(folder, question, regions):
 def test_the_saved_model_is_whole_and_holds_no_pickle_or_local_path(trained, shapes):
     assert hf_mcan.evaluate(trained, shapes / "test.csv")["accuracy"] == 100
     files = [file for file in trained.rglob("*") if file.is_file()]
-    assert {file.suffix for file in files} == {".json", ".safetensors", ".py", ".md", ".png", ".hashes"}
+    assert {file.suffix for file in files} == {".json", ".safetensors", ".py", ".md", ".png"}
     assert [file.name for file in files if str(shapes.parent).encode() in file.read_bytes()] == []
 
 
