@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,10 +10,12 @@ from ..features.joining import DataOptions
 from ..questions.asking import asked_of
 from ..questions.examples import load_examples
 from ..questions.rewriting import as_records
+from ..questions.taught import taught_cells
+from ..saving.history import public_names
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError, check_choice, listing
-from ..support.files import StrPath, write_json
-from ..support.outputs import paths_among
+from ..support.files import StrPath
+from ..support.outputs import check_ours, paths_among
 from ..support.runtime import is_main_process
 from ..support.table_files import WRITERS, check_table_name, format_of, write_table
 from .answerer import Answerer
@@ -43,7 +44,8 @@ def predict(
 
     Args:
         model: A saved model, a pipeline, a loaded model, or a model and its processor.
-        output: The file to write, if any. JSON holds what is returned, and a table also the input's columns.
+        output: The file to write, if any. JSON holds what is returned. A table also holds the input's columns, and
+            marks each answer as the model's. It replaces only an earlier output that nobody has changed.
         format: By default as `output` ends: `json`, `csv`, `tsv`, `xlsx`, `jsonl` or `parquet`. Or the server to submit
             to: `vqa`, `vizwiz` or `gqa`.
         scores: Add each answer's `score`.
@@ -63,8 +65,12 @@ def predict(
 
     answerer = Answerer.load(model, device)
     answerer.check_output(output, paths_among(expect))
-    data = asked_of(data, questions, choices)
-    asked, examples = answerer.read(data, data_options, partial(_check_ids, format=format, expect=expect), output)
+
+    def checked(examples: Any) -> Any:
+        check_ours(output)
+        return _check_ids(examples, format, expect)
+
+    asked, examples = answerer.read(asked_of(data, questions, choices), data_options, checked, output)
     ids, rows = _ids(examples, format), asked.columns["row"]
     id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])
     records = []
@@ -73,12 +79,11 @@ def predict(
         records.append(record | ({"score": best[0]["score"]} if scores else {}) | ({"top_k": best} if top_k else {}))
     if output is not None and is_main_process():
         if format == "json" or format in SERVERS:
-            write_json(output, records, indent=None)
+            write_table(output, records, "json")
         else:
-            given = as_records(examples, Path(output))
-            write_table(
-                output, [_table_row(record, given[row]) for record, row in zip(records, rows, strict=True)], format
-            )
+            given, name = as_records(examples, Path(output)), public_names(answerer.folder or "unsaved")[0]
+            table = [_table_row(record, given[row], name) for record, row in zip(records, rows, strict=True)]
+            write_table(output, table, format)
     return records
 
 
@@ -115,12 +120,16 @@ def _check_ids(examples: Any, format: str, expect: Any) -> Any:
     return examples
 
 
-def _table_row(record: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The input's own answers take another name, so that training on the table reads the new ones."""
+def _table_row(record: dict[str, Any], given: dict[str, Any], model: str) -> dict[str, Any]:
+    """The input's own answers and marks take another name, so that training on the table reads the new ones."""
+    best = record.get("top_k", [record]) if record["answer"] else []
     ranked = enumerate(record.get("top_k", []), 1)
     ranks = {f"{name}_{rank}": one[name] for rank, one in ranked for name in ("answer", "score")}
     row = {name: value for name, value in record.items() if name != "top_k"} | ranks
-    replaced = {*row, "answers", "answer_scores", "labelled_by", "teacher_answers"}
+    row |= taught_cells(dict.fromkeys(one["answer"] for one in best), model)
+    replaced = {*row, "answers", "answer_scores", "review", "score"}
     return row | {
-        f"given_{name}" if name in replaced else name: cell for name, cell in given.items() if name != "question_id"
+        f"given_{name}" if re.sub("^(given_)*", "", name) in replaced else name: cell
+        for name, cell in given.items()
+        if name != "question_id"
     }

@@ -9,8 +9,9 @@ from jinja2 import Template
 from ..features.encoding import undecoded_images
 from ..features.joining import Questions
 from ..processing.pictures import read_picture
-from ..support.files import StrPath, write_text
+from ..support.files import StrPath
 from ..support.jpeg import data_url
+from ..support.outputs import own_file
 from .calibration import threshold_texts
 from .summary import Outcome
 
@@ -38,7 +39,8 @@ def write_report(
         "confusions": confusions.most_common(CONFUSIONS),
         "thresholds": threshold_texts(scores["accuracy_at_coverage"]),
     }
-    write_text(file, template.render(scores | extras, mistakes=mistakes, title=title))
+    with own_file(file) as draft:
+        draft.write_text(template.render(scores | extras, mistakes=mistakes, title=title), encoding="utf-8")
 
 
 def _thumbnail(image: Any) -> str | None:

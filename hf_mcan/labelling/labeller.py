@@ -18,17 +18,18 @@ from ..models.configuration_vqa import VQAConfig
 from ..processing.grounder import DEFAULT_GROUNDER
 from ..processing.pictures import read_picture
 from ..questions.asking import asked_of
+from ..questions.cells import SPREADSHEET_ERRORS
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
 from ..questions.rewriting import as_records
-from ..questions.taught import MODEL
+from ..questions.taught import MODEL, taught_cells
 from ..saving.history import public_names
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, reading
-from ..support.files import PARTIAL, Paths, StrPath
+from ..support.files import PARTIAL, Paths, StrPath, whole_file
 from ..support.outputs import check_spared, check_writable, paths_among
 from ..support.runtime import logger, progress
-from ..support.table_files import check_table_name, write_table
+from ..support.table_files import WRITERS, check_table_name, format_of
 from .local_teachers import BlipTeacher, ChatTeacher, OwnTeacher
 from .server_teacher import ServerTeacher
 from .table import Table, held
@@ -58,6 +59,7 @@ def label(
     """Write a table of model-labelled answers. Returns how many `rows` it has, and how many are still `unanswered`.
 
     Rows that `output` has already are kept, so the same call goes on after a failure, and another adds its own.
+    It may be edited meanwhile. A run that has questions to ask and gets no answer fails.
 
     Args:
         pictures: Pictures or folders of them, with `questions`; or a table, whose answered rows are kept.
@@ -77,24 +79,32 @@ def label(
     if "image" not in examples.column_names:
         raise InputError("The data has image ids and no paths. Say where they are, with --images.")
     name = str(teacher or DEFAULT_GROUNDER)
-    mark = MODEL + (name if server else public_names(name)[0])
+    journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), name if server else public_names(name)[0])
     with held(output):
-        old = _rows_of(output) if output.exists() else []
-        records = _merged(old, as_records(examples, output), output)
-        pending: dict[str, list[tuple[dict, Asked]]] = {}
-        for record, picture, asked in records:
-            if record.get("answer") in (None, ""):
-                pending.setdefault(picture, []).append((record, asked))
+        old = table.rows if (table := _opened(output)) else []
+        known = {_key(row, output) for row in old}
+        new = [_with_marks(row) for row in as_records(examples, output) if _key(row, output) not in known]
+        pending: dict[str, list[Asked]] = {}
+        for picture, asked in dict.fromkeys(_key(row, output) for row in old + new if not row["answer"]):
+            pending.setdefault(picture, []).append(asked)
         problems = unreadable({picture: picture for picture in pending})
         report_problems(list(problems.values()), skip_missing, f"{len(problems):,} images")
-        pending = {picture: rows for picture, rows in pending.items() if picture not in problems}
-        journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), mark)
-        if pending:
-            chosen = ServerTeacher(name, server) if server else _local_teacher(name, device)
-            _teach(chosen, pending, journal, output, records)
-        elif len(records) > len(old):
-            write_table(output, [record for record, *_ in records])
-    return {"rows": len(records), "unanswered": sum(record.get("answer") in (None, "") for record, *_ in records)}
+        readable = {picture: asked for picture, asked in pending.items() if picture not in problems}
+        chosen = (ServerTeacher(name, server) if server else _local_teacher(name, device)) if readable else Teacher()
+        try:
+            _teach(chosen, readable, journal)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThe answers so far are in {output}. The same command goes on from them."
+            ) from error
+        finally:
+            rows = _save(table or _opened(output), output, new, journal)
+        journal.file.unlink(missing_ok=True)
+    if pending and not any(journal.cells(picture, one) for picture in readable for one in readable[picture]):
+        raise InputError(
+            f"{name} answered none of the {sum(map(len, pending.values())):,} questions without an answer."
+        )
+    return {"rows": len(rows), "unanswered": sum(not row["answer"] for row in rows)}
 
 
 def _local_teacher(name: str, device: torch.device) -> Teacher:
@@ -108,92 +118,77 @@ def _local_teacher(name: str, device: torch.device) -> Teacher:
     return make(name, device)
 
 
-def _rows_of(output: Path) -> list[tuple[dict, str, Asked]]:
-    """Each with its picture and what is asked."""
-    if "labelled_by" not in (table := Table(output)).names:
+def _opened(output: Path) -> Table | None:
+    if (table := Table(output) if output.exists() else None) and "labelled_by" not in table.source.roles:
         raise InputError(f"{output} exists, and `label` did not write it. Choose another name.")
-    return [
-        (record, os.path.realpath(one["image"]), _asked(one))
-        for record, one in zip(table.records, table.examples, strict=True)
-    ]
+    return table
 
 
-def _merged(old: list[tuple[dict, str, Asked]], new: list[dict], output: Path) -> list[tuple[dict, str, Asked]]:
-    """The table's rows and then the new ones."""
-    rows, known = list(old), {row[1:] for row in old}
-    for record in new:
-        row = record, os.path.realpath(output.parent / record["image"]), _asked(record)
-        record |= {name: record.get(name) for name in ("answer", "score", "labelled_by", "teacher_answers")}
-        rows += [row] * (row[1:] not in known)
-    return rows
+def _with_marks(row: dict) -> dict:
+    return row | {name: row.get(name) for name in ("answer", "score", "labelled_by", "teacher_answers")}
 
 
-def _asked(example: dict) -> Asked:
-    return Asked(example["question"], tuple(example.get("choices") or ()) or None)
+def _key(row: dict, output: Path) -> tuple[str, Asked]:
+    asked = Asked(row["question"], tuple(row.get("choices") or ()) or None)
+    return os.path.realpath(output.parent / row["image"]), asked
 
 
 class Journal:
     """Each answer, on disk as soon as it is given. It outlives a kill, and goes once the table is written."""
 
-    def __init__(self, file: Path, mark: str) -> None:
-        self.file, self.mark, self.lock = file, mark, threading.Lock()
+    def __init__(self, file: Path, teacher: str) -> None:
+        self.file, self.teacher, self.lock = file, teacher, threading.Lock()
         self.answers: dict[str, Answers] = {}
+        self.digests: dict[str, str] = {}  # of the pictures that this run has reached
         for line in file.read_text(encoding="ascii").splitlines() if file.exists() else []:
             with suppress(ValueError):  # a kill may have cut it short
                 self.answers.update([json.loads(line)])
 
-    def key(self, digest: str, asked: Asked) -> str:
-        return json.dumps([self.mark, digest, asked])
+    def _key(self, picture: str, asked: Asked) -> str:
+        return json.dumps([MODEL + self.teacher, self.digests.get(picture), asked])
 
-    def add(self, key: str, answers: Answers) -> None:
+    def add(self, picture: str, asked: Asked, answers: Answers) -> None:
         with self.lock, self.file.open("a", encoding="ascii") as stream:
-            stream.write(f"\n{json.dumps([key, answers])}")
+            stream.write(f"\n{json.dumps([key := self._key(picture, asked), answers])}")
             self.answers[key] = answers
 
+    def cells(self, picture: str, asked: Asked) -> dict[str, Any]:
+        if (
+            not (answers := self.answers.get(self._key(picture, asked)))
+            or (best := next(iter(answers))) in SPREADSHEET_ERRORS
+        ):
+            return {}
+        return taught_cells(answers, self.teacher) | {"score": None if answers[best] is None else str(answers[best])}
 
-def _teach(teacher: Teacher, pending: dict, journal: Journal, output: Path, records: list) -> None:
-    keys: dict[str, str] = {}
-    stop = threading.Event()
 
+def _teach(teacher: Teacher, pending: dict[str, list[Asked]], journal: Journal) -> None:
     def answer(picture: str) -> None:
-        digest = keys[picture] = file_digest(picture)
-        asked = list(
-            dict.fromkeys(one for _, one in pending[picture] if not journal.answers.get(journal.key(digest, one)))
-        )
-        if asked and not stop.is_set():
+        journal.digests[picture] = file_digest(picture)
+        if asked := [one for one in pending[picture] if not journal.cells(picture, one)]:
             for one, answers in zip(asked, teacher.answer(read_picture(picture), asked), strict=True):
-                journal.add(journal.key(digest, one), answers)
+                journal.add(picture, one, answers)
 
-    with ThreadPoolExecutor(teacher.at_once) as pool:
-        try:
-            for _ in progress(pool.map(answer, pending), "Labelling", "images", total=len(pending)):
-                pass
-        except InputError as error:
-            raise InputError(
-                f"{error}\nThe answers so far are in {output}. The same command goes on from them."
-            ) from error
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-            for picture, rows in pending.items():
-                for record, asked in rows:
-                    record |= _cells(journal.answers.get(journal.key(keys.get(picture, ""), asked), {}), journal.mark)
-            write_table(output, [record for record, *_ in records])
-            if len(keys) == len(pending):
-                journal.file.unlink(missing_ok=True)
+    pool = ThreadPoolExecutor(teacher.at_once)
+    try:
+        list(progress(pool.map(answer, pending), "Labelling", "images", total=len(pending)))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _cells(answers: Answers, mark: str) -> dict[str, Any]:
-    if not answers:
-        return {}
-    best, score = next(iter(answers.items()))
-    listed = json.dumps(
-        list(answers) if score is None else [{"answer": one, "score": own} for one, own in answers.items()],
-        ensure_ascii=False,
-    )
-    return {
-        "answer": best,
-        "score": None if score is None else str(score),
-        "labelled_by": mark,
-        "teacher_answers": listed,
-    }
+def _save(table: Table | None, output: Path, new: list[dict], journal: Journal) -> list[dict]:
+    """Fill the gaps of the table as it is now, since a person may have edited it during the run. Returns its rows."""
+    if table:
+        table.refresh()
+    old = table.rows if table else []
+    known = {_key(row, output) for row in old}
+    rows = old + [row for row in new if _key(row, output) not in known]
+    cells = [{} if row["answer"] else journal.cells(*_key(row, output)) for row in rows]
+    rows = [row | filled for row, filled in zip(rows, cells, strict=True)]
+    if table:
+        table.save(dict(enumerate(cells[: len(old)])), rows[len(old) :])
+    else:
+        with whole_file(
+            output.resolve()
+        ) as draft:  # and not `own_file`, since no other command may replace a teacher's work
+            WRITERS[format_of(output)](draft, rows)
+    return rows

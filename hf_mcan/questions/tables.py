@@ -21,6 +21,12 @@ Row = tuple[int, list[str]]
 
 
 def read_csv(file: Path, columns: Columns) -> Iterator[Numbered]:
+    _, header, rows = open_csv(file, columns)
+    return records(file, rows, header, columns, every_cell=True)
+
+
+def open_csv(file: Path, columns: Columns) -> tuple[str, list[str], Iterator[Row]]:
+    """The separator, the header, and every row of the file."""
     csv.field_size_limit(LONGEST_CELL)  # a cell may hold a picture
     with file.open(encoding="utf-8-sig") as stream:
         lines = list(stream)
@@ -30,19 +36,19 @@ def read_csv(file: Path, columns: Columns) -> Iterator[Numbered]:
             for line in lines[:HEADER_SEARCH_ROWS]
         ]
         if header := find_header(start, columns):
-            return records(file, _csv_rows(file, lines, separator, len(header)), header, columns, every_cell=True)
+            return separator, header, _csv_rows(file, lines, separator, len(header))
     raise no_header(file, next((line.strip() for line in lines if line.strip()), ""))
 
 
 def find_header(start: Sequence[list[str]], columns: Columns) -> list[str] | None:
     """The header among a table's first rows or, where the columns were given by place, their numbers."""
     if not columns.positions:
-        return next((_names(cells) for cells in start if columns.is_header(cells)), None)
+        return next((names_in(cells) for cells in start if columns.is_header(cells)), None)
     filled = [cells for cells in start if "".join(cells).strip()]
     wide = [cells for cells in filled if len(cells) >= max(columns.positions)]
     if 2 * len(wide) < len(filled) or not wide:
         return None
-    if (first := _names(wide[0])) and [one for one in first if one] == list(
+    if (first := names_in(wide[0])) and [one for one in first if one] == list(
         map(str, range(len(first) - (not first[0])))
     ):
         return first  # pandas numbers its unnamed columns from 0, and those are their names
@@ -50,9 +56,9 @@ def find_header(start: Sequence[list[str]], columns: Columns) -> list[str] | Non
     return [str(place) for place in range(1, width + 1)]
 
 
-def _names(cells: list[str]) -> list[str]:
+def names_in(cells: list[str]) -> list[str]:
     names = [cell.strip() for cell in cells]
-    while not names[-1]:
+    while names and not names[-1]:
         names.pop()
     return names
 
@@ -90,7 +96,7 @@ def records(
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise InputError(f"{file} has several columns named {listing(repeated)}.")
     for line, cells in _below_header(iter(rows), columns):
-        if not "".join(cells).strip() or (cells[0].strip() == header[0] and _names(cells) == header):
+        if not "".join(cells).strip() or (cells[0].strip() == header[0] and names_in(cells) == header):
             continue  # an empty row, or the header again where files were joined
         if "".join(cells[len(header) :]).strip() or (every_cell and len(cells) < len(header)):
             raise InputError(

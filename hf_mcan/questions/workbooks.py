@@ -8,12 +8,18 @@ from typing import Any
 
 from ..support.errors import InputError, listing, need
 from .columns import Columns
-from .tables import HEADER_SEARCH_ROWS, Numbered, find_header, no_header, records
+from .tables import HEADER_SEARCH_ROWS, Numbered, Row, find_header, no_header, records
 
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="(\w+:\w+)"')
 
 
 def read_workbook(file: Path, columns: Columns) -> Iterator[Numbered]:
+    _, header, rows = open_workbook(file, columns)
+    return records(file, rows, header, columns, every_cell=False)
+
+
+def open_workbook(file: Path, columns: Columns) -> tuple[str, list[str], Iterator[Row]]:
+    """Where in the archive the sheet of questions is, its header, and its every row."""
     with file.open("rb") as stream:
         workbook = need("openpyxl", "excel").load_workbook(stream, read_only=True, data_only=True)
         sheets = {sheet.title: _rows(sheet) for sheet in workbook.worksheets}
@@ -25,7 +31,7 @@ def read_workbook(file: Path, columns: Columns) -> Iterator[Numbered]:
     if len(headers) > 1:
         raise InputError(f"{file} has questions on several sheets ({listing(headers)}). Save each as its own file.")
     name, header = headers.popitem()
-    return records(file, enumerate(sheets[name], 1), header, columns, every_cell=False)
+    return workbook[name]._worksheet_path, header, enumerate(sheets[name], 1)
 
 
 def _rows(sheet: Any) -> list[list[str]]:

@@ -14,6 +14,7 @@ from ..support.devices import AUTO, Device
 from ..support.errors import USER_ERRORS, need
 from ..support.files import Paths, StrPath, as_paths
 from ..support.jpeg import data_url
+from ..support.servers import LOOPBACK, guarded
 from .routes import build_routes
 from .service import PREVIEW_SIZE, Job, Service
 
@@ -36,6 +37,8 @@ def serve(
 
     The page offers its visitors `examples`, which are pictures or folders of them, and `questions`.
     """
+    from fastapi.middleware import Middleware
+
     service = Service(Answerer.load(model, device))
     about = _about(str(service.answerer.folder), examples, questions)
     routes, api = build_routes(service, max_upload_mb, about), _gradio_api(service)
@@ -45,7 +48,7 @@ def serve(
         max_file_size=f"{max_upload_mb}mb",
         share=False,
         ssr_mode=False,
-        app_kwargs={"middleware": [need("starlette.middleware", "serve").Middleware(_in_front, routes)]},
+        app_kwargs={"middleware": [Middleware(guarded)] * (host in LOOPBACK) + [Middleware(_in_front, routes)]},
         prevent_thread_lock=not block,
     )
     return api

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import check_choice, need
-from .files import StrPath, whole_file
+from .files import StrPath
+from .outputs import own_file
 
 BLUE, GREY = "#3572b0", "#6b7480"
 
@@ -25,7 +26,7 @@ def new_figure(width: float, height: float, file: StrPath | None, text: str = ""
             check_choice(
                 kind := Path(file).suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes(), "format"
             )
-            with whole_file(file) as draft:
+            with own_file(file) as draft:
                 figure.savefig(draft, format=kind)
 
 

@@ -2,9 +2,10 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,25 +43,32 @@ def writing(target: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def whole_file(target: StrPath) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `target` once it is written."""
-    target = Path(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+def whole_file(target: StrPath, like: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `target` once it is written.
+
+    It gets the mode and group of `like`. If that is the target itself, it also keeps its links.
+    """
+    file = Path(target).resolve() if like == target else Path(target)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     with writing(target):
         draft.touch()
         try:
-            usual_mode = draft.stat().st_mode
+            old = (like if like and like.exists() else draft).stat()
+            draft.chmod(0o600)
             yield draft
-            _finish(draft, usual_mode)
-            draft.replace(target)
-        finally:
+            flush(draft)
+            with suppress(OSError, AttributeError):  # not on Windows, and only to a group of the user's
+                os.chown(draft, -1, old.st_gid)
+            draft.chmod(old.st_mode)
+            if like != target or old.st_nlink == 1:
+                draft.replace(file)
+        except BaseException:
             draft.unlink(missing_ok=True)
-
-
-def _finish(file: Path, usual_mode: int) -> None:
-    file.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
-    flush(file)
+            raise
+        if draft.exists():  # a rename would part hard links; if the copy fails, the draft stays
+            flush(shutil.copyfile(draft, file))
+            draft.unlink()
 
 
 def write_text(target: StrPath, text: str) -> None:

@@ -1,5 +1,6 @@
-"""Checks on an output, made before the work starts, and the lock that gives a folder to one run."""
+"""What an output may replace, checks made before the work starts, and the lock that gives a folder to one run."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .errors import InputError
-from .files import PARTIAL, StrPath
+from .files import PARTIAL, StrPath, whole_file, write_text
 from .runtime import agreed, is_main_process
 
 LOCK = f".lock{PARTIAL}"
+NOTED = ".hf-mcan/{}.sha256"  # beside an output: its digest as we wrote it
 
 
 def paths_among(*inputs: Any) -> list[Path]:
@@ -37,11 +39,40 @@ def _identity(path: StrPath) -> tuple[int, int] | None:
     return None
 
 
+def check_ours(*outputs: StrPath | None) -> None:
+    """Refuse to replace a file, unless it is empty or still exactly as `own_file` wrote it."""
+    for output in filter(Path.exists, paths_among(outputs)):
+        noted = (file := output.resolve()).parent / NOTED.format(file.name)
+        if not file.is_file() or (file.stat().st_size and not (noted.exists() and noted.read_text() == _digest(file))):
+            raise InputError(
+                f"{output} has been changed since hf-mcan wrote it, or is not its output. Choose another name, or move "
+                "that file away."
+            )
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@contextmanager
+def own_file(output: StrPath) -> Iterator[Path]:
+    """`whole_file` for an output that the user names, and may edit."""
+    with whole_file(file := Path(output).resolve(), like=file) as draft:
+        yield draft
+        check_ours(output)
+        digest = _digest(draft)
+    if PARTIAL not in file.parent.name:  # a folder's draft answers for its own files
+        write_text(file.parent / NOTED.format(file.name), digest)
+
+
 def check_writable(target: StrPath, is_folder: bool = False) -> None:
     target = Path(target)
     if target.exists() and target.is_dir() != is_folder:
         found, wanted = ("file", "folder") if is_folder else ("folder", "file")
         raise InputError(f"{target} is a {found}, and the output must be a {wanted}.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise InputError(f"Cannot write to {target}: it is read-only.")
     nearest = next(place for place in [target] * is_folder + list(target.absolute().parents) if place.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

@@ -9,18 +9,21 @@ from typing import Any
 
 from .errors import InputError, need
 from .escaping import spreadsheet_cell
-from .files import StrPath, whole_file
+from .files import StrPath
+from .outputs import own_file
 
 Records = Sequence[dict[str, Any]]
 EXCEL_ROWS, EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
 
 
+def flat(cell: Any) -> Any:
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell
+
+
 def _rows(records: Records) -> Iterator[list]:
-    """The header and then the cells, in which a list is written out as JSON."""
     yield (names := list(dict.fromkeys(name for record in records for name in record)))
     for record in records:
-        cells = map(record.get, names)
-        yield [json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells]
+        yield [flat(record.get(name)) for name in names]
 
 
 def _write_text(file: Path, records: Records, separator: str) -> None:
@@ -33,7 +36,7 @@ def _write_lines(file: Path, records: Records) -> None:
 
 
 def _write_json(file: Path, records: Records) -> None:
-    file.write_text(json.dumps(records) + "\n", encoding="utf-8")
+    file.write_text(json.dumps(records, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _write_parquet(file: Path, records: Records) -> None:
@@ -82,5 +85,5 @@ def check_table_name(file: StrPath | None) -> None:
 
 
 def write_table(file: StrPath, records: Records, format: str | None = None) -> None:
-    with whole_file(file) as draft:
+    with own_file(file) as draft:
         WRITERS[format or format_of(file)](draft, records)

@@ -98,7 +98,8 @@ def test_no_output_overwrites_an_input(cli, line, shapes, trained, tmp_path):
     (tmp_path / "link.html").hardlink_to(tmp_path / "test.csv")
     before = contents(tmp_path)
     status, _, error = cli(line)
-    assert status == 1 and "is the data or the model" in error and contents(tmp_path) == before
+    cause = "is not its output" if "--report images" in line else "is the data or the model"
+    assert status == 1 and cause in error and contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

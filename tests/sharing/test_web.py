@@ -168,3 +168,9 @@ def test_no_path_or_url_that_a_visitor_names_is_read(url, picture, monkeypatch):
         with pytest.raises(HTTPError, match="403") as refusal:
             urllib.request.urlopen(f"{url}gradio_api/file={place}")
     assert fetched == [] and refusal.value.read() == b"URLs are not fetched."
+
+
+@pytest.mark.parametrize("headers", [{"Origin": "http://other.test"}, {"Host": "other.test"}])
+def test_another_site_cannot_read_the_page_on_loopback(url, headers):
+    with pytest.raises(HTTPError, match="403"):
+        urllib.request.urlopen(urllib.request.Request(f"{url}about", headers=headers))
