@@ -70,7 +70,7 @@ def files_of(folder: Path) -> list[Path]:
 def copy_model(folder: Path, target: Path) -> None:
     """Without the paths that its settings remember, and with pickled weights as safetensors."""
     target.mkdir(parents=True, exist_ok=True)
-    pickled = {}
+    pickled: dict[str, torch.Tensor] = {}
     for file in files_of(folder):
         if file.suffix == ".bin":
             pickled |= torch.load(file, map_location="cpu", weights_only=True)
