@@ -96,8 +96,8 @@ class Review:
         alike = Counter(one["answer"] for one in rows if one["question"] == row["question"] and one["answer"])
         others = chain(_taught(row), dict(alike.most_common(SUGGESTIONS)))
         options = row.get("choices") or list({label_key(one): one for one in others}.values())[:SUGGESTIONS]
-        item |= {"question": row["question"], "seen": _seen(row), "score": _score(row), "options": options}
-        return item | {"sample": self.order[shown] in self.sample}
+        asked = {"question": row["question"], "seen": _seen(row), "score": _score(row), "options": options}
+        return item | asked | {"sample": self.order[shown] in self.sample}
 
     def _mark(self, number: int, request: dict[str, Any]) -> None:
         row, text = self.table.rows[number], request.get("answer")
@@ -196,7 +196,7 @@ def _app(work: Review) -> Any:
     from fastapi.concurrency import run_in_threadpool
     from fastapi.responses import JSONResponse
 
-    def refusal(_: Request, error: Exception) -> Response:
+    async def refusal(_: Request, error: Exception) -> Response:
         return JSONResponse({"error": str(error)}, 409 if isinstance(error, Stale) else 400)
 
     async def step(request: Request) -> Response:
