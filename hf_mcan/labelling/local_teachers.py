@@ -14,9 +14,21 @@ from ..models.pipeline import VQAPipeline
 from ..processing.encoder import has_quick_bf16
 from ..processing.grounder import BATCH_SIZE, Grounder
 from ..processing.pretrained import load_whole, loading
-from .teacher import KEPT_ANSWERS, Answers, Asked, Teacher, as_label, best_of, chat_prompt
+from .teacher import (
+    KEPT_ANSWERS,
+    MOST_TOKENS,
+    THOUGHT,
+    THOUGHT_END,
+    Answers,
+    Asked,
+    Teacher,
+    best_of,
+    chat_prompt,
+    read_reply,
+)
 
 LONGEST_ANSWER = 12  # tokens
+LONGEST_REPLY = 64  # tokens of a chat model's, after any thoughts
 UNLIKELY = 0.05
 
 
@@ -84,7 +96,7 @@ class ChatTeacher(Teacher):
 
     def __init__(self, name: str, device: torch.device) -> None:
         dtype = torch.bfloat16 if has_quick_bf16(device) else torch.float32
-        self.model = load_whole("AutoModelForImageTextToText", name).to(device, dtype).eval()
+        self.model = load_whole("AutoModelForImageTextToText", name, dtype=dtype).to(device).eval()
         with loading(name):
             self.processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
         if hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -114,9 +126,13 @@ class ChatTeacher(Teacher):
         seen, answers = self.model(**start, use_cache=True).past_key_values, []
         for one, ids in zip(asked, prompts, strict=True):
             scores = self._step(ids[shared:], cache := copy.deepcopy(seen))[-1]
-            answers.append(
-                best_of(self._ranked(scores, cache, one.choices) if one.choices else self._written(scores, cache))
-            )
+            # The template may open a thought, or the model may, with a mark of one or more tokens.
+            is_thinking = bool(THOUGHT.search(tail := self.tokenizer.decode(ids[-6:]))) and not THOUGHT_END.search(tail)
+            may_think = is_thinking or self.tokenizer.decode(scores.argmax()).lstrip().startswith(("<", "◁", "[THINK"))
+            if one.choices and not may_think:
+                answers.append(best_of(self._ranked(scores, cache, one.choices)))
+            else:
+                answers.append(self._written(scores, cache, one.choices, is_thinking))
         return answers
 
     def _step(self, ids: list[int], cache: Any) -> Tensor:
@@ -124,14 +140,19 @@ class ChatTeacher(Teacher):
         input_ids = torch.tensor([ids], device=self.model.device)
         return self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
 
-    def _written(self, scores: Tensor, cache: Any) -> dict[str, float]:
+    def _written(self, scores: Tensor, cache: Any, choices: Sequence[str] | None, is_thinking: bool) -> Answers:
+        """Decode greedily. A reply that does not end is no answer."""
         ids: list[int] = []
         total = 0.0
-        while (token := int(scores.argmax())) not in self.ends and len(ids) < LONGEST_ANSWER:
+        while (token := int(scores.argmax())) not in self.ends:
             ids, total = [*ids, token], total + float(scores[token])
+            is_thinking |= bool(THOUGHT.search(tail := self.tokenizer.decode(ids[-6:])))
+            if is_thinking and THOUGHT_END.search(tail):
+                ids, total, is_thinking = [], 0.0, False
+            if len(ids) > (MOST_TOKENS if is_thinking else LONGEST_REPLY):
+                return {}
             scores = self._step([token], cache)[-1]
-        text = as_label(self.tokenizer.decode(ids, skip_special_tokens=True))
-        return {text: float(torch.tensor(total).exp())} if text else {}
+        return {} if is_thinking else read_reply(self.tokenizer.decode(ids, skip_special_tokens=True), choices, total)
 
     def _ranked(self, scores: Tensor, cache: Any, choices: Sequence[str]) -> dict[str, float]:
         def likelihood(text: str) -> Tensor:

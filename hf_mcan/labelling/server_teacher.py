@@ -1,22 +1,25 @@
 """A teacher behind any server with the OpenAI chat protocol."""
 
-import math
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import accumulate
 from typing import Any
 
 from PIL import Image
 
-from ..models.labels import label_key
 from ..support.errors import InputError, need
 from ..support.jpeg import data_url
 from ..support.runtime import logger
-from .teacher import Answers, Asked, Teacher, as_label, chat_prompt
+from .teacher import MOST_TOKENS, Answers, Asked, Teacher, chat_prompt, final_part, read_reply
 
 LARGEST_SIDE = 1024
-RETRIES, TIMEOUT_SECONDS, MOST_TOKENS = 6, 300, 32
+RETRIES, TIMEOUT_SECONDS = 6, 300
 ABOUT_ONE_REQUEST = (400, 413, 422)
+RENAMED = {"max_tokens": "max_completion_tokens"}
+PATIENCE = 8  # questions in a row with no answer
 
 
 class ServerTeacher(Teacher):
@@ -30,49 +33,59 @@ class ServerTeacher(Teacher):
         self.openai, self.model, self.server = need("openai", "label"), name, server
         key = os.environ.get("OPENAI_API_KEY") or "none"
         self.client = self.openai.OpenAI(base_url=server, api_key=key, max_retries=RETRIES, timeout=TIMEOUT_SECONDS)
-        self.gives_scores = True
+        self.parameters: dict[str, Any] = {"logprobs": True, "temperature": 0, "max_tokens": MOST_TOKENS}
+        self.turn: Any = threading.Lock()  # one request at a time, until the server has taken the parameters
+        self.failures = 0
 
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> Iterator[Answers]:
         picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
         url = data_url(picture)
         for one in asked:
-            try:
-                yield _read_reply(self._reply(url, one), one.choices)
-            except self.openai.OpenAIError as error:
-                if getattr(error, "status_code", None) not in ABOUT_ONE_REQUEST:
-                    raise InputError(f"The server {self.server} failed: {str(error)[:300]}") from error
-                logger.warning(f"The server refused {one.question[:80]!r}: {str(error)[:200]}")
-                yield {}
+            answers, reply = self._ask(url, one)
+            self.failures = 0 if answers else self.failures + 1
+            # A rerun starts with the rows that were refused before, so only an easy question shows who is at fault.
+            if self.failures >= PATIENCE:
+                if not self._ask(data_url(Image.new("RGB", (224, 224), "red")), Asked("What colour is it?", None))[0]:
+                    raise InputError(f"The server {self.server} answers nothing. Its last reply: {reply}")
+                self.failures = 0
+            if not answers:
+                logger.warning(f"No answer to {one.question[:80]!r}: {reply}")
+            yield answers
 
-    def _reply(self, url: str, asked: Asked) -> Any:
+    def _ask(self, url: str, asked: Asked) -> tuple[Answers, str]:
+        """Any answer, and what the server said. A parameter that it refuses is renamed or dropped."""
         # The picture comes first, so that a server can reuse its work on it.
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": chat_prompt(asked)}]
-        request = {
-            "model": self.model,
-            "messages": [{"role": "user", "content": content}],
-            "temperature": 0,
-            "max_tokens": MOST_TOKENS,
-        }
-        if self.gives_scores:
-            try:
-                return self.client.chat.completions.create(**request, logprobs=True)
-            except self.openai.BadRequestError as error:
-                if "logprobs" not in str(error).lower():
-                    raise
-                self.gives_scores = False
-        return self.client.chat.completions.create(**request)
+        messages = [{"role": "user", "content": content}]
+        with self.turn:
+            parameters = self.parameters
+            while True:
+                try:
+                    reply = self.client.chat.completions.create(model=self.model, messages=messages, **parameters)
+                    self.parameters, self.turn = parameters, nullcontext()
+                    return _read(reply, asked.choices)
+                except self.openai.OpenAIError as error:
+                    status, said = getattr(error, "status_code", None), str(error)
+                    name = next((name for name in parameters if name in said.lower()), None)
+                    if name and status in (*ABOUT_ONE_REQUEST, 403):
+                        renamed = {RENAMED[name]: parameters[name]} if name in RENAMED else {}
+                        parameters = {one: value for one, value in parameters.items() if one != name} | renamed
+                    elif status in ABOUT_ONE_REQUEST:
+                        return {}, said[:300]
+                    else:
+                        raise InputError(f"The server {self.server} failed: {said[:300]}") from error
 
 
-def _read_reply(reply: Any, choices: Sequence[str] | None) -> Answers:
-    if not (best := next(iter(getattr(reply, "choices", None) or []), None)):
-        return {}
-    text = as_label(best.message.content or "")
-    if choices:
-        exact = [one for one in choices if label_key(one.removesuffix(".")) == label_key(text)]
-        named = exact or [
-            one for one in choices if re.search(rf"(?<!\w){re.escape(label_key(one))}(?!\w)", label_key(text))
-        ]
-        text = named[0] if len(named) == 1 else ""
-    tokens = best.logprobs and best.logprobs.content
-    score = round(min(math.exp(sum(token.logprob for token in tokens)), 1), 4) if tokens else None
-    return {text: score} if text else {}
+def _read(reply: Any, choices: Sequence[str] | None) -> tuple[Answers, str]:
+    if not (best := next(iter(getattr(reply, "choices", None) or []), None)) or not best.message:
+        return {}, str(reply)[:300]
+    text = best.message.content or ""
+    text = text if isinstance(text, str) else "".join(part.get("text", "") for part in text)
+    said = f"{(best.message.refusal or text)[:200]!r} (finish_reason: {best.finish_reason})"
+    if best.message.refusal or not re.match("stop|eos|end", best.finish_reason or "stop", re.I):
+        return {}, said
+    tokens = (best.logprobs and best.logprobs.content) or []  # they include the thoughts
+    start = "".join(token.token for token in tokens).rfind(final_part(text))
+    ends = accumulate(len(token.token) for token in tokens)
+    own = [token.logprob for token, end in zip(tokens, ends, strict=True) if end > start]
+    return read_reply(text, choices, sum(own) if own else None), said

@@ -42,12 +42,12 @@ def loading(name: str | None) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def load_whole(model_class: Any, name: str | None, **kwargs: Any) -> Any:
-    """Load in fp32, and refuse to fill gaps with random weights. The class may be given by its name."""
+def load_whole(model_class: Any, name: str | None, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Any:
+    """Load, and refuse to fill gaps with random weights. The class may be given by its name."""
     model_class = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
     with loading(name):
         model, report = model_class.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **kwargs
+            name, dtype=dtype, output_loading_info=True, trust_remote_code=False, **kwargs
         )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"The encoder {name} lacks {len(missing)} weights, such as {missing[0]}.")

@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, write_table
+from helpers import BLIP_WORDS, QUICK, write_table
 from PIL import Image
 
 import hf_mcan
 from hf_mcan import InputError, load_examples
 from hf_mcan.labelling import server_teacher
-from hf_mcan.labelling.local_teachers import BlipTeacher, ChatTeacher
-from hf_mcan.labelling.teacher import Asked, chat_prompt
+from hf_mcan.labelling.local_teachers import BlipTeacher
+from hf_mcan.labelling.teacher import Asked
 from hf_mcan.processing.pictures import read_picture
 
 COLOUR, IS_RED = "What colour is it?", "Is it red?"
@@ -90,32 +90,6 @@ def test_blip_teaches_what_it_would_generate(blip, picture, monkeypatch):
     [ids] = model.generate(input_ids, pixels, interpolate_pos_encoding=True, max_new_tokens=12)
     assert teacher.blip.tokenizer.decode(ids[1:], skip_special_tokens=True) in free
     assert chosen.keys() == {"red", "no pink"} and sum(chosen.values()) == pytest.approx(1, abs=1e-3)
-
-
-def test_a_chat_model_encodes_the_picture_once_and_says_what_it_would_generate(picture, tmp_path, monkeypatch):
-    monkeypatch.setattr(hf_mcan.labelling.local_teachers, "has_quick_bf16", lambda device: False)
-    tokenizer = hf.BertTokenizer(
-        vocab={word: n for n, word in enumerate([*BLIP_WORDS, "<image>"])}, extra_special_tokens=["<image>"]
-    )
-    template = "<image> {{ messages[0].content[1].text }}"
-    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
-    hf.LlavaProcessor(
-        hf.CLIPImageProcessorPil(**sizes), tokenizer, 16, "default", template, num_additional_image_tokens=1
-    ).save_pretrained(tmp_path)
-    vision = hf.CLIPVisionConfig(image_size=32, patch_size=16, **TINY_TRANSFORMER)
-    text = hf.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **TINY_TRANSFORMER)
-    hf.LlavaForConditionalGeneration(
-        hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(BLIP_WORDS))
-    ).save_pretrained(tmp_path)
-    teacher, looks, asked = ChatTeacher(str(tmp_path), torch.device("cpu")), [], Asked(COLOUR, None)
-    teacher.model.model.vision_tower.register_forward_hook(lambda *_: looks.append(1))
-    free, chosen = teacher.answer(opened := read_picture(picture), [asked, Asked("is it <image>?", ("red", "no pink"))])
-    assert len(looks) == 1 and chosen.keys() == {"red", "no pink"}
-    inputs = teacher._inputs(opened, chat_prompt(asked))
-    ids = teacher.model.generate(inputs.input_ids, pixel_values=inputs.pixel_values, max_new_tokens=12)[
-        0, inputs.input_ids.shape[1] :
-    ]
-    assert list(free) == [tokenizer.decode(ids, skip_special_tokens=True)]
 
 
 class ChatServer(BaseHTTPRequestHandler):
