@@ -1,7 +1,9 @@
 """The stores in which every run keeps what frozen encoders gave, and how several processes fill one."""
 
 import hashlib
+import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ import torch
 from huggingface_hub import constants
 
 from ..models.onednn import fast_linear_layers
+from ..processing.picture_formats import FORMATS
 from ..support.files import StrPath
 from ..support.runtime import agreed, my_share, progress, wait_for_everyone
 from .store import Origin, Store, write_header
@@ -38,9 +41,18 @@ def hashes_of(texts: Iterable[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)
 
 
-def file_digest(path: StrPath) -> str:
-    with Path(path).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+def file_digest(picture: StrPath | bytes) -> str:
+    """Of a picture's bytes, with the revision of their format's reader."""
+    with io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).open("rb") as stream:
+        head = stream.read(256)
+        stream.seek(0)
+        revisions = [kind.revision for kind in FORMATS.values() if head.startswith(kind.marks, kind.start)]
+        return "".join([hashlib.file_digest(stream, "sha256").hexdigest()[:32], *revisions])
+
+
+def content_of(digest: str) -> str:
+    """A picture stays the same picture when its reader is revised."""
+    return digest[:32] if "+" in digest and re.fullmatch(r"[0-9a-f]{32}\+\w+", digest) else digest
 
 
 def fill(

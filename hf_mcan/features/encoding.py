@@ -1,7 +1,7 @@
 """Pictures by their content: hashed, checked, and encoded into a store once each."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,11 +14,11 @@ from ..processing.pictures import read_picture
 from ..processing.regions import Pixels, Regions
 from ..support.errors import InputError, listing
 from ..support.runtime import agreed, gathered, logger, my_share, progress
-from .cache import digest_of, file_digest, fill, hashes_of
+from .cache import content_of, file_digest, fill, hashes_of
 from .copies import thumbnail, thumbnail_cache
 from .store import FeatureStore, Origin
 
-READ_AHEAD = 64
+READ_AHEAD, READERS = 64, min(8, os.cpu_count() or 1)
 
 
 class PixelSource(Mapping[str, Pixels]):
@@ -54,7 +54,7 @@ def hash_images(examples: Any, paths: list | None) -> tuple[list[str], dict[str,
         cell = cell["image"] or {} if isinstance(cell, dict) else {"path": cell}
         path = cell.get("path") or f"The image of row {row + 1}"
         if cell.get("bytes"):
-            keys.append(digest_of(cell["bytes"]))
+            keys.append(file_digest(cell["bytes"]))
             sources.setdefault(keys[-1], partial(_embedded, cells, row))
             continue
         if path not in by_path:
@@ -81,39 +81,28 @@ def unreadable_features(features: Mapping[str, Regions], keys: list[str]) -> dic
     return dict(gathered(problems))
 
 
-def unreadable(sources: Mapping[str, Any]) -> dict[str, str]:
-    """For each picture that cannot be read, why. Decoding is quick beside encoding, so it is tried first."""
-    problems: list[tuple[str, str]] = []
-    for _ in _thumbnails(sources, list(sources), problems):
-        pass
-    return dict(gathered(problems))
+def unreadable(sources: Mapping[str, Any], keep: Callable[[Iterable], Any] = list) -> dict[str, str]:
+    """For each picture that cannot be read, why. `keep` is given the keys and thumbnails of the others."""
+    keys, problems = my_share(list(sources)), {}
+
+    def read(key: str) -> tuple[str, np.ndarray] | None:
+        try:
+            return key, thumbnail(read_source(sources[key], least_side=128))
+        except ValueError as error:
+            problems[key] = str(error).removeprefix("Cannot read the image ")
+            return None
+
+    with ThreadPoolExecutor(READERS) as pool:
+        keep(filter(None, progress(pool.map(read, keys), "Checking", "images", total=len(keys))))
+    return dict(gathered([(key, problems[key]) for key in keys if key in problems]))
 
 
 def cache_thumbnails(sources: Mapping[str, Any]) -> dict[str, str]:
     """As `unreadable`, for pictures under their digests. One that has a thumbnail is not read again."""
-    cache, problems = thumbnail_cache(), list[tuple[str, str]]()
-    names = dict(zip(sources, map(str, hashes_of(sources).tolist()), strict=True))
-    pending = agreed([key for key in sources if names[key] not in cache])
-    cache.add((names[key], one, None) for key, one in _thumbnails(sources, pending, problems))
-    return dict(gathered(problems))
-
-
-def _thumbnails(sources: Mapping[str, Any], keys: list[str], problems: list) -> Iterator[tuple[str, np.ndarray]]:
-    def read(key: str) -> np.ndarray | str:
-        try:
-            return thumbnail(read_source(sources[key], least_side=128))
-        except ValueError as error:
-            return str(error).removeprefix("Cannot read the image ")
-
-    share = my_share(keys)
-    with ThreadPoolExecutor(_readers()) as pool:
-        for key, one in zip(
-            share, progress(pool.map(read, share), "Checking", "images", total=len(share)), strict=True
-        ):
-            if isinstance(one, str):
-                problems.append((key, one))
-            else:
-                yield key, one
+    cache = thumbnail_cache()
+    names = dict(zip(sources, map(str, hashes_of(map(content_of, sources)).tolist()), strict=True))
+    pending = {key: sources[key] for key in agreed([key for key in sources if names[key] not in cache])}
+    return unreadable(pending, lambda found: cache.add((names[key], one, None) for key, one in found))
 
 
 def encode_into(
@@ -122,7 +111,7 @@ def encode_into(
     """Encode `sources`, a share in each process."""
 
     def encode(keys: list[str]) -> Iterator[Regions]:
-        with ThreadPoolExecutor(_readers()) as pool:
+        with ThreadPoolExecutor(READERS) as pool:
             for start in range(0, len(keys), READ_AHEAD):
                 batch = keys[start : start + READ_AHEAD]
                 yield from encoder.encode(pool.map(lambda key: pixels_of(sources[key], encoder), batch))
@@ -145,7 +134,3 @@ def pixels_of(source: Any, encoder: ImageEncoder) -> np.ndarray:
 def read_source(source: Any, least_side: int | None = None) -> Image:
     """An embedded image is given as a function that fetches it, so that they are not all in memory at once."""
     return read_picture(source() if callable(source) else source, least_side=least_side)
-
-
-def _readers() -> int:
-    return min(8, os.cpu_count() or 1)

@@ -23,7 +23,7 @@ from ..support.errors import InputError
 from ..support.files import Paths
 from ..support.outputs import paths_among
 from ..support.runtime import agreed, logger
-from .cache import cache_for, hashes_of
+from .cache import cache_for, content_of, hashes_of
 from .copies import copy_groups
 from .encoding import PixelSource, cache_thumbnails, encode_into, hash_images, report_problems, unreadable_features
 from .grounding import readings_of
@@ -99,7 +99,7 @@ class Questions:
     def contents(self) -> list[str]:
         """What each question's picture is known by. A store knows which bytes a key came from."""
         digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
-        return [digests.get(key) or key for key in self.columns["image_id"]]
+        return [content_of(digests.get(key) or key) for key in self.columns["image_id"]]
 
     @cached_property
     def pictures(self) -> np.ndarray:
@@ -136,9 +136,12 @@ class QuestionReader:
         self.options = options
         self.skip_missing = options.get("skip_missing", False)
         self.features: Mapping[str, Regions] | None = None
-        if isinstance(features := options.get("features"), Mapping):
-            plain = {str(key): Regions(one) for key, one in features.items()} if _holds_arrays(features) else None
-            self.features = plain or features
+        if isinstance(features := options.get("features"), dict):
+            self.features = {
+                str(key): one if isinstance(one, Regions) else Regions(one) for key, one in features.items()
+            }
+        elif isinstance(features, Mapping):
+            self.features = features
         elif features:
             width = options.get("feature_width") or width
             self.features = load_regions(features, width=width, skip_broken=self.skip_missing)
@@ -228,10 +231,6 @@ class QuestionReader:
         if not usable:
             raise InputError("No question has a usable image.")
         return usable
-
-
-def _holds_arrays(features: Mapping) -> bool:
-    return isinstance(features, dict) and not isinstance(next(iter(features.values()), None), Regions)
 
 
 def _text_columns(examples: Any) -> dict[str, list]:

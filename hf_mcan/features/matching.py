@@ -63,7 +63,7 @@ def _check_not_another_picture(features: Mapping[str, Regions], key: str, pictur
         if key in store and store.entries[key].digest not in (None, features_digest(store[key])):
             raise InputError(
                 f"{picture} is not the picture whose features are {key!r} in {store.folder}: "
-                f"{encoded_from(store, key)} had other bytes. Extract it, or leave out --features."
+                f"{encoded_from(store, key)} had other bytes or an older reader. Extract it, or leave out --features."
             )
 
 

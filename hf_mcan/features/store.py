@@ -8,8 +8,8 @@ import json
 import os
 import time
 import uuid
-from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -50,15 +50,6 @@ class Entry(NamedTuple):
     whole: int | None = None
 
 
-class Contents(NamedTuple):
-    """What a shard keeps of one item."""
-
-    rows: np.ndarray
-    boxes: np.ndarray | None = None
-    grid: tuple[int, int] | None = None
-    whole: int | None = None
-
-
 @lru_cache(maxsize=4096)
 def _open_shard(file: str, process: int) -> tuple[Any, Any]:
     """Handles are kept for each process and outside the store, which stays picklable and safe to fork."""
@@ -82,12 +73,6 @@ class Store(Mapping[str, Item]):
             self.encoder_settings: dict | None = header["encoder"]
         self.entries: dict[str, Entry] = {}
         self.refresh()
-
-    @abstractmethod
-    def _contents(self, item: Item) -> Contents: ...
-
-    @abstractmethod
-    def _item(self, contents: Contents) -> Item: ...
 
     @classmethod
     def create(
@@ -127,14 +112,14 @@ class Store(Mapping[str, Item]):
             rows = json.loads(metadata["entries"])
             return {key: Entry(str(file), *fields, *details.get(key, ())) for key, *fields in rows}
 
-    def __getitem__(self, key: str) -> Item:
+    def _read(self, key: str) -> Regions:
         entry = self.entries[key]
         features, boxes = _open_shard(entry.shard, os.getpid())
         rows = slice(entry.start, entry.stop)
         grid = (entry.grid[0], entry.grid[1]) if entry.grid else None
         if entry.start == entry.stop:  # safetensors cannot take an empty slice
-            return self._item(Contents(np.zeros((0, features.get_shape()[1]), np.float16), np.zeros((0, 4)), grid))
-        return self._item(Contents(features[rows], boxes[rows] if entry.has_boxes else None, grid, entry.whole))
+            return Regions(np.zeros((0, features.get_shape()[1]), np.float16), np.zeros((0, 4)), grid, self.identity)
+        return Regions(features[rows], boxes[rows] if entry.has_boxes else None, grid, self.identity, entry.whole)
 
     def __contains__(self, key: object) -> bool:
         return key in self.entries
@@ -147,18 +132,18 @@ class Store(Mapping[str, Item]):
 
     def add(self, items: Iterable[tuple[str, Item, Origin | None]]) -> None:
         """Write the items under their keys, a shard at a time."""
-        width = self._contents(self[next(iter(self))]).rows.shape[1] if self else None
+        width = self._read(next(iter(self))).features.shape[1] if self else None
         pending, size, started = [], 0, time.monotonic()
         for key, item, origin in items:
-            contents = self._contents(item)
+            regions = item if isinstance(item, Regions) else Regions(np.asarray(item))
             with np.errstate(over="ignore"):
-                rows = contents.rows.astype(np.float16)
+                rows = regions.features.astype(np.float16)
             width = width or rows.shape[1]
             if rows.shape[1] != width:
                 raise InputError(f"{key} has features of width {rows.shape[1]}, and the store's are {width} wide.")
             if not np.isfinite(rows).all():
                 raise InputError(f"The features of {key} are not finite, or are beyond fp16's ±65,504.")
-            pending.append((key, contents._replace(rows=rows), origin or Origin()))
+            pending.append((key, replace(regions, features=rows), origin or Origin()))
             size += rows.nbytes
             if size > SHARD_BYTES or time.monotonic() - started > SHARD_SECONDS:
                 self._write_shard(pending)
@@ -174,15 +159,15 @@ class Store(Mapping[str, Item]):
                 _save_shard(file, load_file(file), {key: entry for key, entry in entries.items() if key not in keys})
         self.refresh()
 
-    def _write_shard(self, items: list[tuple[str, Contents, Origin]]) -> None:
-        features = np.concatenate([contents.rows for _, contents, _ in items])
+    def _write_shard(self, items: list[tuple[str, Regions, Origin]]) -> None:
+        features = np.concatenate([one.features for _, one, _ in items])
         boxes = np.zeros((len(features), 4), np.float32)
         entries, start = {}, 0
-        for key, (rows, own_boxes, grid, whole), origin in items:
-            stop = start + len(rows)
-            if own_boxes is not None:
-                boxes[start:stop] = own_boxes
-            entries[key] = Entry("", start, stop, own_boxes is not None, list(grid) if grid else None, *origin, whole)
+        for key, one, origin in items:
+            stop = start + len(one.features)
+            if has_boxes := one.boxes is not None:
+                boxes[start:stop] = one.boxes
+            entries[key] = Entry("", start, stop, has_boxes, list(one.grid) if one.grid else None, *origin, one.whole)
             start = stop
         file = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.safetensors"
         _save_shard(file, {"features": np.ascontiguousarray(features), "boxes": boxes}, entries)
@@ -202,18 +187,12 @@ def _save_shard(file: Path, tensors: dict[str, np.ndarray], entries: dict[str, E
 class FeatureStore(Store[Regions]):
     """Pictures' regions."""
 
-    def _contents(self, item: Regions) -> Contents:
-        return Contents(item.features, item.boxes, item.grid, item.whole)
-
-    def _item(self, contents: Contents) -> Regions:
-        return Regions(contents.rows, contents.boxes, contents.grid, self.identity, contents.whole)
+    def __getitem__(self, key: str) -> Regions:
+        return self._read(key)
 
 
 class ArrayStore(Store[np.ndarray]):
     """(rows, width) arrays, such as a question's states."""
 
-    def _contents(self, item: np.ndarray) -> Contents:
-        return Contents(item)
-
-    def _item(self, contents: Contents) -> np.ndarray:
-        return contents.rows
+    def __getitem__(self, key: str) -> np.ndarray:
+        return self._read(key).features

@@ -18,7 +18,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def _dicom(pydicom: Any, stream: BinaryIO) -> Image.Image:
-    """As a viewer shows it: rescaled, through its first window or else over its range, and with bone white."""
+    """As the standard shows it: through the modality LUT, then the first VOI LUT or window, or else over its range."""
     scan = pydicom.dcmread(stream)
     if not scan.get("Rows"):
         raise InputError("it is a DICOM file that holds no picture")
@@ -27,17 +27,30 @@ def _dicom(pydicom: Any, stream: BinaryIO) -> Image.Image:
     check_size(scan.Columns, scan.Rows)
     values, kind = scan.pixel_array, scan.PhotometricInterpretation
     if not kind.startswith("MONOCHROME"):
-        values = pydicom.pixels.apply_color_lut(values, scan) if kind == "PALETTE COLOR" else values
-        return Image.fromarray((values >> 8 * (values.itemsize - 1)).astype(np.uint8))
+        bits = scan.BitsStored
+        if kind == "PALETTE COLOR":
+            values, bits = pydicom.pixels.apply_color_lut(values, scan), scan.RedPaletteColorLookupTableDescriptor[2]
+        return Image.fromarray((values >> max(bits - 8, int(values.max()).bit_length() - 8, 0)).astype(np.uint8))
+    # Signed pixels' limits are often written as unsigned.
+    limits = [one for one in (scan.get("PixelPaddingValue"), scan.get("PixelPaddingRangeLimit")) if one is not None]
+    limits = np.array(limits).astype(values.dtype).tolist()
+    is_padding = (values >= min(limits, default=1)) & (values <= max(limits, default=0))
     values = pydicom.pixels.apply_modality_lut(values, scan)
-    if scan.get("WindowWidth") and scan.get("WindowCenter") is not None and "VOILUTSequence" not in scan:
-        centre, width = (float(np.ravel(one)[0]) for one in (scan.WindowCenter, scan.WindowWidth))
-        low, high = centre - width / 2, centre + width / 2 - 1
+    if scan.get("VOILUTSequence"):
+        top = 2 ** scan.VOILUTSequence[0].LUTDescriptor[2] - 1
+        shades = pydicom.pixels.apply_voi_lut(values.round().astype(np.int64), scan) / top
+    elif scan.get("WindowWidth") and scan.get("WindowCenter") is not None:
+        window = pydicom.Dataset()  # of one bit, so that the result runs from 0 to 1
+        window.update({"PhotometricInterpretation": kind, "BitsStored": 1, "PixelRepresentation": 0})
+        window.WindowCenter, window.WindowWidth = scan.WindowCenter, scan.WindowWidth
+        window.VOILUTFunction = scan.get("VOILUTFunction") or "LINEAR"
+        with np.errstate(over="ignore"):
+            shades = pydicom.pixels.apply_windowing(values, window)
     else:
-        values = pydicom.pixels.apply_voi_lut(values, scan)
-        low, high = float(values.min()), float(values.max())
-    shades = ((values.astype(np.float32) - low) / max(high - low, 1e-6)).clip(0, 1)
-    return Image.fromarray((255 * (1 - shades if kind == "MONOCHROME1" else shades)).round().astype(np.uint8))
+        real = (values if is_padding.all() else values[~is_padding]).astype(np.float32)
+        shades = (values - real.min()) / (np.ptp(real) or 1)
+    shades = np.where(is_padding, 0, 1 - shades if kind == "MONOCHROME1" else shades)
+    return Image.fromarray((255 * shades.clip(0, 1)).round().astype(np.uint8))
 
 
 def _heic(heif: Any, stream: BinaryIO) -> Image.Image:
@@ -51,10 +64,11 @@ class Format(NamedTuple):
     module: str
     extra: str
     read: Callable[[Any, BinaryIO], Image.Image]
+    revision: str = ""  # ends its pictures' digests. Change it when `read` changes, so that they are encoded again.
 
 
 FORMATS = {
-    "DICOM": Format(128, (b"DICM",), "pydicom", "dicom", _dicom),
+    "DICOM": Format(128, (b"DICM",), "pydicom", "dicom", _dicom, "+dicom2"),
     "HEIC": Format(4, (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"), "pi_heif", "heic", _heic),
 }
 
