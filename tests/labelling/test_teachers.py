@@ -135,7 +135,7 @@ def llava(tmp_path_factory):
     text = hf.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **TINY_TRANSFORMER)
     config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(BLIP_WORDS))
     model = hf.LlavaForConditionalGeneration(config)
-    model.lm_head.weight.data[len(BLIP_WORDS) :] = 0  # it thinks or refuses only when a test makes it
+    model.lm_head.weight.data[[*range(5), *range(-4, 0)]] = 0  # left to itself, it says only plain words
     model.save_pretrained(folder)
     return str(folder)
 
