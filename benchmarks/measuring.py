@@ -16,7 +16,6 @@ from hf_mcan.support.escaping import markdown_table
 from hf_mcan.support.files import read_json, write_json
 
 HERE = Path(__file__).parent
-NOT_RUN, ELSEWHERE = "not run", " †"
 
 
 def sizes(kind, count, random):
@@ -74,24 +73,6 @@ def machine():
 def publish(name, header, rows, note="", page="speed.md"):
     """Writes results/NAME.json, and the table between NAME's two marks in that page of the docs."""
     record = {"machine": machine(), "note": note, "rows": [dict(zip(header, row, strict=True)) for row in rows]}
-    _write(name, record, page)
-
-
-def publish_part(name, rows, page):
-    """For a table that takes hours. A cell that was `NOT_RUN` keeps its figure, and a second machine's is marked."""
-    if NOT_RUN not in (cell for row in rows for cell in row.values()):
-        return _write(name, {"machine": machine(), "note": "", "rows": rows}, page)
-    record = read_json(HERE / "results" / f"{name}.json")
-    mark = ELSEWHERE * (record["machine"] != machine())
-    for old, new in zip(record["rows"], rows, strict=True):
-        old |= {column: cell + mark for column, cell in new.items() if cell not in (NOT_RUN, old[column])}
-    is_marked = any(cell.endswith(ELSEWHERE) for row in record["rows"] for cell in row.values())
-    if mark and is_marked and machine() not in record["note"]:
-        record["note"] = f"{record['note']}{mark} On {machine()}.".strip()
-    return _write(name, record, page)
-
-
-def _write(name, record, page):
     (HERE / "results" / f"{name}.json").write_text(json.dumps(record, indent=2) + "\n")
     table = markdown_table(list(record["rows"][0]), [list(row.values()) for row in record["rows"]])
     table += f"\n\nMeasured on {record['machine']}. {record['note']}".rstrip()

@@ -81,7 +81,7 @@ def train(
     ] = None,
     from_model: o.FromModel = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="Seeds the weights and the order of the data.")] = 0,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in the output folder.")] = False,
+    resume: Annotated[bool, Option("--resume", metavar="", help="Go on with the run in the output folder.")] = False,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
     recipe: o.Recipe = None,
@@ -115,9 +115,6 @@ def train(
         scored = ", ".join(record.get("scored_data") or ["the held-out questions"])
         say(f"On {scored}" + (", before the final fit on all of them:" if record["refitted"] else ":"))
         say_scores(record["scores"])
-    if rehearsal := record.get("rehearsal"):
-        for part, name in (("old", "the old training questions that were rehearsed"), ("new", "the new questions")):
-            say(f"On {name}: {rehearsal['before'][part]:.1f}% before, {rehearsal['after'][part]:.1f}% after")
     return say(f"Saved in {output}")
 
 
@@ -209,7 +206,7 @@ def predict(
     format: Annotated[
         str | None, Option(help="By default as the output ends; or for a server, vqa, vizwiz or gqa.")
     ] = None,
-    scores: Annotated[bool, Option("--scores", help="Add each answer's score.")] = False,
+    scores: Annotated[bool, Option("--scores", metavar="", help="Add each answer's score.")] = False,
     top_k: Annotated[int | None, Option(min=1, help="Add this many best answers.")] = None,
     expect: Annotated[
         str | None, Option(metavar="DATA", help="A questions file whose ids must all be answered.")
@@ -263,7 +260,9 @@ def extract(
     feature_width: o.FeatureWidth = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace another picture of the same name.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", metavar="", help="Replace another picture of the same name.")
+    ] = False,
 ) -> None:
     """Put images or feature files into a feature store."""
     say(f"{output} holds {len(library().extract(**library_keywords(context))):,} images")
@@ -278,7 +277,7 @@ def convert(
     output: o.Output,
     questions: Annotated[list[Path] | None, Option(metavar="JSON", help="Train, val, test, then VG questions.")] = None,
     trust_answer_order: Annotated[
-        bool, Option("--trust-answer-order", help="Accept another order of the 3,129.")
+        bool, Option("--trust-answer-order", metavar="", help="Accept another order of the 3,129.")
     ] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -330,7 +329,7 @@ def export(
     context: Context,
     model: o.Model,
     output: o.Output,
-    int8: Annotated[bool, Option("--int8", help="Quantise the weights.")] = False,
+    int8: Annotated[bool, Option("--int8", metavar="", help="Quantise the weights.")] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write the model, its image encoder and its tokenizer for ONNX Runtime."""
@@ -347,7 +346,9 @@ def publish(
     private: Annotated[
         bool | None,
         Option(
-            "--private/--public", help="A new repository is private unless --public. --private refuses a public one."
+            "--private/--public",
+            metavar="",
+            help="A new repository is private unless --public. --private refuses a public one.",
         ),
     ] = None,
 ) -> None:

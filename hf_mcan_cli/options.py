@@ -11,10 +11,10 @@ DATA, MODEL = "Data", "Model"
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its id on the Hub.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Tables, benchmark files, or saved or Hub data sets.")]
 Output = Annotated[Path, Option("--output", "-o", help="Where to write the result.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is in the output folder.")]
+Overwrite = Annotated[bool, Option("--overwrite", metavar="", help="Replace what is in the output folder.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 FromModel = Annotated[str | None, Option("--from", metavar="MODEL", help="A saved model to start from.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Json = Annotated[bool, Option("--json", metavar="", help="Print JSON.")]
 
 Images = Annotated[list[Path] | None, Option(help="A folder of images. May repeat.", rich_help_panel=DATA)]
 Features = Annotated[list[Path] | None, Option(help="Ready-made regions. May repeat.", rich_help_panel=DATA)]
@@ -29,7 +29,7 @@ FeatureWidth = Annotated[
     int | None, Option(help="A region's width, if .npz files do not show it.", rich_help_panel=DATA)
 ]
 SkipMissing = Annotated[
-    bool, Option("--skip-missing", help="Skip missing and unreadable images.", rich_help_panel=DATA)
+    bool, Option("--skip-missing", metavar="", help="Skip missing and unreadable images.", rich_help_panel=DATA)
 ]
 Layout = Annotated[str | None, Option(help="How DATA is stored, if it cannot be told.", rich_help_panel=DATA)]
 ChoiceKey = Annotated[

@@ -7,6 +7,15 @@ from typing import Any
 
 import typer
 
+BASELINES = {
+    "by_chance": "Picking a choice at random",
+    "commonest_answer_accuracy": "Always answering {!r}",
+    "question_only_accuracy": "From the question alone",
+    "network_accuracy": "The network alone",
+    "grounder_accuracy": "The grounder alone",
+    "parent_accuracy": "The model that it started from",
+}
+
 
 def say(text: str) -> None:
     """Print from the main process only. Control characters in users' text could command the terminal."""
@@ -55,19 +64,20 @@ def say_scores(scores: dict[str, Any]) -> None:
             0, f"Accuracy: {scores['accuracy']:.2f}% on {scores['questions']:,} questions, by {scores['metric']}"
         )
     say("\n".join(lines))
-    if "by_chance" in scores:
-        say(f"Picking a choice at random: {scores['by_chance']:.2f}%")
-    if "commonest_answer" in scores:
-        say(f"Always answering {scores['commonest_answer']!r}: {scores['commonest_answer_accuracy']:.2f}%")
-    if "question_only_accuracy" in scores:
-        say(f"From the question alone: {scores['question_only_accuracy']:.2f}%")
+    baselines = {
+        name.format(scores.get("commonest_answer")): scores[key] for key, name in BASELINES.items() if key in scores
+    }
+    if scores["accuracy"] is not None:
+        baselines["This model"] = scores["accuracy"]
+    say("On the same questions:")
+    for name, accuracy in sorted(baselines.items(), key=lambda one: one[1]):
+        say(f"  {accuracy:6.2f}%  {name}")
     if known := scores.get("on_known_pictures"):
         say(f"About pictures that it was trained on: {known:,}, of which {scores['seen_in_training']:,} are repeats")
     if scores["shuffled_accuracy"] is not None:
         say(f"With the pictures shuffled: {scores['shuffled_accuracy']:.2f}%")
     say(f"The answer list covers {scores['answers_covered']:,} of the questions ({scores['answer_coverage']:.1f}%)")
-    fitted = ", on the questions that it was calibrated on" * scores.get("calibrated", False)
-    say(f"Calibration error: {scores['calibration_error']:.1f} points{fitted}")
+    say(f"Calibration error: {scores['calibration_error']:.1f} points")
     for kind in ("answer", "question"):
         if types := scores[f"by_{kind}_type"]:
             say(f"By {kind} type:")

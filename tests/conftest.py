@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder, with_share
+from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
@@ -119,7 +119,8 @@ def grounded(blip, shapes, encoder, tmp_path_factory):
     options = QUICK | {"epochs": 20, "settings": settings}
     hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="balanced", **options)
     shutil.rmtree(folder / "blip")
-    return with_share(folder / "model", 0.1)  # so that every test of this model goes through a share
+    assert hf.AutoConfig.from_pretrained(folder / "model").has_grounder
+    return folder / "model"
 
 
 @pytest.fixture(scope="session")

@@ -195,10 +195,3 @@ def in_two_processes(job, folder, options):
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     run_python(*launcher.split(), ROOT / "tests" / "in_two_processes.py", job, folder, json.dumps(options, default=str))
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
-
-
-def with_share(folder, share):
-    """A saved model, changed in place to have that `grounder_share`."""
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"grounder_share": share}))
-    return folder

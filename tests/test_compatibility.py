@@ -58,12 +58,22 @@ def test_a_saved_training_checkpoint_goes_on_with_its_own_recipe(tmp_path):
     assert_close({name: weights[name] for name in matrices}, matrices, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["default", "fast", "tuned-blocks"])
+@pytest.mark.parametrize("name", ["fast", "tuned-blocks"])
 def test_trained_models_give_their_recorded_answers(name, monkeypatch):
     monkeypatch.chdir(TRAINED)
     ranked = pipeline("vqa", model=name)(RECORDED["asked"], top_k=3)
     for answers, recorded in zip(ranked, RECORDED[name]["answers"], strict=True):
         assert {one["answer"]: one["score"] for one in answers} == pytest.approx(recorded, abs=1e-4)
+
+
+def test_a_model_with_a_grounder_is_migrated_and_loses_no_accuracy(tmp_path, monkeypatch):
+    monkeypatch.chdir(TRAINED)
+    pipeline("vqa", model="default").save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    scores = [hf_mcan.evaluate(model, "train.csv")["accuracy"] for model in ("default", tmp_path)]
+    assert scores[0] == scores[1] >= RECORDED["default"]["accuracy"]
+    ranked = pipeline("vqa", model="default")(RECORDED["asked"], top_k=1)
+    assert [best["answer"] for [best] in ranked] == [next(iter(one)) for one in RECORDED["default"]["answers"]]
 
 
 def test_a_reviewed_table_keeps_its_answers_and_whose_they_are():
@@ -86,6 +96,25 @@ def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog)
     row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
     hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=TRAINED / name, epochs=1)
     assert "336 of its 336 old questions" in caplog.text
+
+
+def test_a_model_of_format_2_gives_its_recorded_answers_and_has_its_private_rows(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(TRAINED)
+    caplog.set_level("INFO")
+    model, recorded = FIXTURES / "format-2" / "default", json.loads((FIXTURES / "format-2/recorded.json").read_text())
+    for answers, expected in zip(pipeline("vqa", model=str(model))(RECORDED["asked"], top_k=3), recorded, strict=True):
+        assert {one["answer"]: one["score"] for one in answers} == pytest.approx(expected, abs=1e-4)
+    row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
+    hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=model, epochs=0)
+    assert "336 of its 336 old questions" in caplog.text
+
+
+def test_a_run_of_format_2_goes_on_from_its_checkpoint(tmp_path):
+    run, steps = shutil.copytree(FIXTURES / "format-2" / "unfinished", tmp_path / "run"), []
+    parts = {"encoder": TRAINED / "default" / "image_encoder", "text_encoder": "none"}
+    with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(type(optimizer).__name__)):
+        record = hf_mcan.train(TRAINED / "train.csv", run, **parts, resume=True)
+    assert 2 * steps.count("AdamW") == record["history"][-1]["step"]
 
 
 def test_an_old_model_still_knows_what_it_was_trained_on():

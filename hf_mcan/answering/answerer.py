@@ -1,6 +1,6 @@
 """Runs a model over many questions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..features.answer_vectors import cached_vectors
+from ..features.grounding import grounder_scores
 from ..features.joining import DataOptions, QuestionReader, Questions
-from ..models.choices import NOT_OFFERED, ChoiceMasks, Choices, offering
+from ..models.choices import ChoiceMasks, Choices, offering
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
@@ -21,12 +22,11 @@ from ..saving.writing import model_files
 from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, precision_name, within_memory
 from ..support.errors import InputError
 from ..support.files import StrPath
-from ..support.outputs import check_spared, check_writable, paths_among
+from ..support.outputs import check_ours, check_spared, check_writable, paths_among
 from ..support.runtime import gathered, logger, my_share, progress
 from .collator import VQACollator
 
 BATCH_SIZE = 64
-BARRED = -1e4  # a logit
 
 Reduce = Callable[[VQAForAnswering, Tensor, Choices], list]  # from a batch's logits, something for each question
 
@@ -44,7 +44,7 @@ class Answerer:
     model: VQAForAnswering
     processor: MCANProcessor
     text_states: Mapping | None = None
-    barred: list[int] | None = None
+    barred: Sequence[int] = ()
     folder: StrPath | None = None
 
     @classmethod
@@ -55,7 +55,7 @@ class Answerer:
         network, processor = load_model(model) if is_saved else with_its_processor(model)
         if is_saved or device != AUTO:
             network.to(chosen)
-        logger.info(f"Device: {network.device}, {precision_name(network.dtype)}.")
+        logger.info(f"Device: {network.device}. The network runs in {precision_name(network.dtype)}.")
         return cls(network, processor.to(network.device), folder=network.name_or_path)
 
     def read(
@@ -68,7 +68,8 @@ class Answerer:
         examples = check(reader.examples(data, options.get("split")))
         if written and getattr(examples.features.get("image"), "dtype", None) == "string":
             check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
-        questions = reader.join(examples, self.processor.encoder, self.processor.grounder)
+        check_ours(*written)
+        questions = reader.join(examples, self.processor.encoder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
 
@@ -92,7 +93,7 @@ class Answerer:
 
     def covers(self, questions: Questions) -> list[bool]:
         """For each question, whether any answer that may be given is right."""
-        names, barred = AnswerList.of(self.model.config).names, set(self.barred or ())
+        names, barred = self.model.config.answers, set(self.barred)
         known = AnswerList(name for index, name in enumerate(names) if index not in barred)
         pairs = zip(questions.columns["answers"], questions.choices, strict=True)
         return [bool(choices or known.targets(answers)) for answers, choices in pairs]
@@ -101,38 +102,33 @@ class Answerer:
         return self._map(questions, lambda _, logits, __: [row.clone() for row in logits.float().cpu()])
 
     def _map(self, questions: Questions, reduce: Reduce) -> list:
-        collate = VQACollator(self.processor, None, questions.regions, self.text_states, True, questions.readings)
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
         results: list[tuple[int, Any]] = []
         with self.evaluating(), within_memory("One question does not fit. Use fewer regions, or another --device."):
-            model = offering(self.model, self.processor, choices := questions.choices, cached_vectors(self.processor))
-            masks = ChoiceMasks(model.config, self.model.config.num_labels) if any(choices) else None
+            choices = questions.choices
+            model, processor = offering(self.model, self.processor, choices, cached_vectors(self.processor))
+            grounded = grounder_scores(processor, questions)
+            collate = VQACollator(processor, None, questions.regions, self.text_states, True, grounded)
+            masks = ChoiceMasks(model.config.answers, self.model.config.num_labels, self.barred)
             for batch in progress(my_share(batches), "Answering", "batches", leave=False):
-                logits, offered = (
-                    _run(model, [questions[row] for row in batch], collate),
-                    [choices[row] for row in batch],
-                )
-                if self.barred:
-                    is_open = torch.tensor([not own for own in offered], device=logits.device)[:, None]
-                    logits[:, self.barred] = logits[:, self.barred].masked_fill(is_open, BARRED)
-                if masks:
-                    logits = logits.masked_fill(~masks(offered).to(logits.device), NOT_OFFERED)
+                offered = [choices[row] for row in batch]
+                logits = _run(model, [questions[row] for row in batch], collate, masks(offered))
                 results += zip(batch, reduce(model, logits, offered), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
 
-def _run(model: VQAForAnswering, examples: list[dict], collate: VQACollator) -> Tensor:
+def _run(model: VQAForAnswering, examples: list[dict], collate: VQACollator, mask: Tensor) -> Tensor:
     """The logits. A batch that does not fit in memory is run in halves."""
     try:
-        inputs = {name: value.to(model.device) for name, value in collate(examples).items()}
+        inputs = {name: value.to(model.device) for name, value in (collate(examples) | {"choice_mask": mask}).items()}
         return model(**inputs, return_dict=True).logits
     except (MemoryError, RuntimeError) as error:
         if len(examples) == 1 or not is_out_of_memory(error):
             raise
     half = len(examples) // 2
-    return torch.cat([_run(model, examples[:half], collate), _run(model, examples[half:], collate)])
+    return torch.cat([_run(model, examples[part], collate, mask[part]) for part in (slice(half), slice(half, None))])
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:

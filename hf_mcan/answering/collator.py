@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..features.grounding import reading_key
+from ..features.grounding import score_key
 from ..models.choices import ChoiceMasks
 from ..processing.processor import MCANProcessor
 from ..questions.answer_list import AnswerList
@@ -40,7 +40,7 @@ class VQACollator:
         regions: Image id to `Regions`, from `load_regions` or `extract`. Without it, each batch's images are encoded.
         text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
-        readings: A grounder's readings, by `reading_key`. Without them, it reads each batch.
+        grounded: A grounder's scores, by `score_key`. Without them, it answers each batch.
     """
 
     def __init__(
@@ -50,12 +50,12 @@ class VQACollator:
         regions: Mapping[str, Any] | None = None,
         text_states: Mapping[str, Any] | None = None,
         share_images: bool = False,
-        readings: Mapping[str, np.ndarray] | None = None,
+        grounded: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.processor, self.regions, self.readings = processor, regions, readings
+        self.processor, self.regions, self.grounded = processor, regions, grounded
         self.text_states, self.share_images = text_states, share_images
         self.answers = None if config is None else AnswerList.of(config)
-        self.choice_masks = None if config is None else ChoiceMasks(config)
+        self.choice_masks = None if config is None else ChoiceMasks(config.answers)
         self.vote_shares = config is not None and config.loss != "bce"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -72,29 +72,30 @@ class VQACollator:
             raise InputError("The examples have no 'question'. Set remove_unused_columns=False in TrainingArguments.")
         if self.text_states is not None:
             batch["text_feats"] = _pad_text_states(self.text_states, batch["input_ids"], batch["attention_mask"])
-        batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples)
+        choices = [example.get("choices") for example in examples]
+        if (mask := self.choice_masks(choices) if self.choice_masks and any(choices) else None) is not None:
+            batch["choice_mask"] = mask.numpy()
+        batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples, mask)
         batch |= _padded(examples, ["labels"]) or self._labels(examples)
-        if self.choice_masks and any(choices := [example.get("choices") for example in examples]):
-            batch["choice_mask"] = self.choice_masks(choices).numpy()
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
-    def _visual_inputs(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    def _visual_inputs(self, examples: Sequence[Mapping[str, Any]], choice_mask: Any) -> dict[str, np.ndarray]:
         inputs, questions = {}, [example.get("question", "") for example in examples]
-        if self.regions is None:
+        if self.regions is None or (self.processor.grounder and self.grounded is None and "image" in examples[0]):
             images = self.processor.to_regions([example["image"] for example in examples])
         else:
             keys = [
                 str(one["image_id"]) if one.get("image_id") is not None else file_id(one["image"]) for one in examples
             ]
-            if self.readings is not None:
-                pairs = zip(keys, questions, strict=True)
-                inputs["grounded_feats"] = np.concatenate([self.readings[reading_key(*pair)] for pair in pairs])
+            if self.grounded is not None:
+                asked = map(score_key, keys, questions, (example.get("choices") for example in examples))
+                inputs["grounded_feats"] = np.concatenate([self.grounded[key] for key in asked])
             if self.share_images:
                 rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
                 inputs["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
             images = [self.regions[key] for key in keys]
-        if self.readings is None:
-            inputs |= self.processor.ground(images, questions)
+        if self.grounded is None:
+            inputs |= self.processor.ground(images, questions, choice_mask)
         # The store's fp16 is widened in the model, after the padding is gone and on its device.
         dtype = getattr(_array_of(images[0]), "dtype", np.float32)
         return inputs | self.processor.pad_regions(images, dtype)

@@ -12,7 +12,7 @@ from PIL import Image
 from ..features.cache import file_digest
 from ..features.matching import match_features
 from ..features.opening import load_regions
-from ..models.choices import checked, choosing
+from ..models.choices import batch_for, checked
 from ..processing.pictures import read_picture
 from ..processing.regions import Regions, boxes_with_whole
 from ..questions.image_files import IMAGE_SUFFIXES
@@ -56,13 +56,10 @@ class Explanation:
             None if image is None else read_picture(image, least_side=getattr(processor.encoder, "least_side", None))
         )
         regions = processor.to_regions([picture])[0] if regions is None else regions
-        inputs, offered = (
-            processor(regions=[regions], text=[question]).to(answerer.model.device),
-            [checked(choices or None)],
-        )
+        offered = [checked(choices or None)]
         with answerer.evaluating():
-            model, mask = choosing(answerer.model, processor, offered)
-            output = model(**inputs, **mask, output_attentions=True, return_dict=True)
+            model, inputs = batch_for(answerer.model, processor, [regions], [question], offered)
+            output = model(**inputs.to(model.device), output_attentions=True, return_dict=True)
             regions = _regions_read(answerer, inputs, regions)
             on_parts = weights_on_parts(model, inputs, regions)
         words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,7 +16,7 @@ from ..saving.history import public_names
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError, check_choice, listing
 from ..support.files import StrPath
-from ..support.outputs import check_ours, paths_among
+from ..support.outputs import paths_among
 from ..support.runtime import is_main_process
 from ..support.table_files import WRITERS, check_table_name, format_of, write_table
 from .answerer import Answerer
@@ -65,11 +66,7 @@ def predict(
 
     answerer = Answerer.load(model, device)
     answerer.check_output(output, paths_among(expect))
-
-    def checked(examples: Any) -> Any:
-        check_ours(output)
-        return _check_ids(examples, format, expect)
-
+    checked = partial(_check_ids, format=format, expect=expect)
     asked, examples = answerer.read(asked_of(data, questions, choices), data_options, checked, output)
     ids, rows = _ids(examples, format), asked.columns["row"]
     id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])

@@ -1,5 +1,6 @@
 """`evaluate`: scores a saved model on labelled questions."""
 
+from functools import partial
 from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
@@ -10,7 +11,6 @@ from ..saving.history import public_names
 from ..support.devices import AUTO, Device
 from ..support.errors import check_choice
 from ..support.files import StrPath
-from ..support.outputs import check_ours
 from ..support.runtime import is_main_process
 from ..support.table_files import check_table_name, write_table
 from .report import write_report
@@ -39,11 +39,7 @@ def evaluate(
     check_choice(variant, VARIANTS, "score variant")
     answerer = Answerer.load(model, device)
     check_table_name(results)
-
-    def checked(examples: Any) -> Any:
-        check_ours(report, results)
-        return labelled(examples) if data_options.get("split") else rows_for(FOR_SCORING, examples)
-
+    checked = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
     questions, examples = answerer.read(data, data_options, checked, report, results)
     outcome = Outcome.of(answerer, questions, variant)
     scores = summarize(answerer, questions, outcome, variant)

@@ -78,7 +78,7 @@ def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant
     covered = answerer.covers(questions)
     [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
-    shuffled = shuffle_pictures(questions)
+    shuffled = None if answerer.processor.grounder else shuffle_pictures(questions)  # it would double the work
     scores = {
         "accuracy": percent(outcome.scores),
         "questions": len(questions),
@@ -142,9 +142,7 @@ def wilson_interval(mean: float, count: float, z: float = 1.96) -> list[float]:
 
 
 def shuffle_pictures(questions: Questions) -> Questions | None:
-    """The same questions, each about another of their pictures. A grounder would have to read them all again."""
-    if questions.readings is not None:
-        return None
+    """The same questions, each about another of their pictures."""
     keys = list(dict.fromkeys(questions.columns["image_id"]))
     random.Random(0).shuffle(keys)
     other = dict(zip(keys, keys[1:] + keys[:1], strict=True))

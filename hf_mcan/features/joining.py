@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self, TypedDict
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
-from ..processing.grounder import Grounder
 from ..processing.regions import Regions
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
@@ -26,7 +25,6 @@ from ..support.runtime import agreed, logger
 from .cache import cache_for, content_of, hashes_of
 from .copies import copy_groups
 from .encoding import PixelSource, cache_thumbnails, encode_into, hash_images, report_problems, unreadable_features
-from .grounding import readings_of
 from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
 from .store import HEADER, FeatureStore, Origin
@@ -63,7 +61,7 @@ class Questions:
 
     columns: dict[str, list]
     regions: Mapping[str, Any]
-    readings: Mapping[str, np.ndarray] | None = None  # a grounder's, by `reading_key`
+    sources: Mapping[str, Any] = field(default_factory=dict)  # the pictures themselves, for a grounder
 
     def __len__(self) -> int:
         return len(self.columns["question"])
@@ -180,9 +178,9 @@ class QuestionReader:
             scored = labelled(rows_of_split(examples, "validation", data)) if has_own else None
         return ExamplesRead(training, scored, data)
 
-    def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
-        """Find or encode every example's regions, and have any grounder read its question."""
-        columns = _text_columns(examples)
+    def join(self, examples: Any, encoder: ImageEncoder | None) -> Questions:
+        """Find or encode every example's regions."""
+        columns, sources = _text_columns(examples), {}  # type: ignore[var-annotated]
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
             usable, regions = self._usable(keys, problems), self.features
@@ -195,12 +193,8 @@ class QuestionReader:
                 )
             keys, sources, problems = hash_images(examples, columns.get("image"))
             usable, regions = self._encode(keys, sources, problems, encoder)
-        questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions)
-        questions = questions.select(usable) if len(usable) < len(keys) else questions
-        if grounder is not None and self.features is None:
-            pictures, texts = questions.columns["image_id"], questions.columns["question"]
-            questions.readings = readings_of(grounder, pictures, texts, sources)
-        return questions
+        questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions, sources)
+        return questions.select(usable) if len(usable) < len(keys) else questions
 
     def _match(self, examples: Any, columns: dict[str, list], features: Mapping) -> tuple[list[str], dict[str, str]]:
         digests = nothing = [None] * len(examples)

@@ -51,25 +51,27 @@ class BlipTeacher(Teacher):
 
     @torch.inference_mode()
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
-        seen, answers = self.grounder.look(self.grounder.resize(picture)), []
-        for start in range(0, len(asked), BATCH_SIZE):
-            batch = asked[start : start + BATCH_SIZE]
-            states, mask = self.blip.ground(seen, [one.question for one in batch])
-            free = self._written(states, mask, [row for row, one in enumerate(batch) if not one.choices])
-            for row, one in enumerate(batch):
-                answers.append(
-                    best_of(self._ranked(states[[row]], mask[[row]], one.choices) if one.choices else free[row])
-                )
-        return answers
+        states = self.grounder.encode_questions([self.grounder.resize(picture)], [one.question for one in asked])
+        found: dict[int, dict[str, float]] = {row: {} for row in range(len(asked))}
+        free = [row for row, one in enumerate(asked) if not one.choices]
+        for start in range(0, len(free), BATCH_SIZE):
+            found |= self._written(states, free[start : start + BATCH_SIZE])
+        for row, one in enumerate(asked):
+            if one.choices:
+                scores = torch.from_numpy(self.grounder.score([states[row]], one.choices)[0]).softmax(0)
+                found[row] = dict(zip(one.choices, scores.tolist(), strict=True))
+        return list(map(best_of, found.values()))
 
-    def _written(self, states: Tensor, mask: Tensor, rows: list[int]) -> dict[int, dict[str, float]]:
+    def _written(self, states: list[Any], rows: list[int]) -> dict[int, dict[str, float]]:
         """Follow each question's likely first tokens greedily."""
         found: dict[int, dict[str, float]] = {row: {} for row in rows}
         paths: list[tuple[int, list[int], float]] = [(row, [], 1.0) for row in rows]
         while paths:
-            owners, tokens = [path[0] for path in paths], mask.new_tensor([path[1] for path in paths])
-            state = self.blip.decode(tokens, states[owners], mask[owners])[:, -1]
-            best = self.blip.head.decoder(state).softmax(-1).topk(1 if tokens.shape[1] else KEPT_ANSWERS)
+            context = self.grounder.padded([states[path[0]] for path in paths])
+            tokens = context[1].new_tensor([[self.blip.start, *path[1]] for path in paths])
+            causal = tokens.new_ones(1, length := tokens.shape[1], length).tril()
+            following = self.blip.decode(tokens, causal[:, -1].cumsum(1) - 1, causal, *context)[:, -1]
+            best = following.exp().topk(KEPT_ANSWERS if length == 1 else 1)
             longer = []
             for (row, ids, score), chances, nexts in zip(
                 paths, best.values.tolist(), best.indices.tolist(), strict=True
@@ -81,14 +83,6 @@ class BlipTeacher(Teacher):
                         longer.append((row, [*ids, token], score * chance))
             paths = longer
         return {row: {text: score for text, score in own.items() if text} for row, own in found.items()}
-
-    def _ranked(self, states: Tensor, mask: Tensor, choices: Sequence[str]) -> dict[str, float]:
-        texts = [one.replace("_", " ") for one in choices]
-        tokens = self.blip.tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(states.device)
-        ids, real = tokens.input_ids[:, 1:], tokens.attention_mask[:, 1:]  # less [CLS], and with the closing [SEP]
-        before = self.blip.decode(ids[:, :-1], states.expand(len(ids), -1, -1), mask.expand(len(ids), -1))
-        each = self.blip.head.decoder(before).log_softmax(-1).gather(2, ids[..., None])[..., 0]
-        return dict(zip(choices, (each * real).sum(1).softmax(0).tolist(), strict=True))
 
 
 class ChatTeacher(Teacher):

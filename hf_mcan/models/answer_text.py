@@ -16,7 +16,7 @@ class AnswerText(nn.Module):
     """Adds to each logit the match of that answer's text vector with a query, which has up to three parts.
 
     Through a projection of the fused vector, like answers learn from each other. The prior is the whole image's vector,
-    gated by the fused one: it can favour an answer that training hardly saw. The verdict is a learnt direction, in
+    gated by the fused one: it can favour an answer that training hardly saw. The third is a learnt direction, in
     practice from "no" to "yes", times how well the image matches the answers that the question mentions.
     """
 

@@ -23,11 +23,11 @@ def add_answers(
     model: Any, processor: Any, names: Sequence[str], vectors_of: Vectors, by_likeness: bool = False
 ) -> None:
     """Add answers in place. `by_likeness`, each starts from the known ones that read like it, not as a rare one."""
-    vectors = vectors_of(names) if model.answer_text is not None else None
-    likeness = _likeness(model, processor, names, vectors) if by_likeness else None
+    is_scored = not by_likeness or model.mix is None or bool(model.mix.new_weight)  # or it is left to the grounder
+    vectors = vectors_of(names) if model.answer_text is not None and is_scored else None
+    likeness = _likeness(model, processor, names, vectors) if by_likeness and is_scored else None
     model.add_answers(names, vectors, processor.answer_tokens(names), likeness)
-    if model.grounded_prior is not None:
-        model.grounded_prior.add_answers(processor.grounder.answer_table(names))
+    processor.answers = model.config.answers
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def _likeness(model: Any, processor: Any, names: Sequence[str], vectors: Tensor 
         known = model.answer_text.vectors.float()
         new = model.answer_text.centred(vectors.to(known))
     else:
-        known, new = (_as_words(model, processor, texts) for texts in (_names(model), names))
+        known, new = (_as_words(model, processor, texts) for texts in (model.config.answers, names))
         known, new = unit_length(known - known.mean(0)), unit_length(new - known.mean(0))
     return (SHARPNESS * new @ known.T).softmax(1)
 
@@ -53,38 +53,43 @@ def _as_words(model: Any, processor: Any, texts: Sequence[str]) -> Tensor:
     return torch.cat(means)
 
 
-def _names(model: Any) -> list[str]:
-    return [model.config.id2label[index] for index in range(model.config.num_labels)]
-
-
-def offering(model: Any, processor: Any, choices: Choices, vectors_of: Vectors | None = None) -> Any:
-    """The model or, if it lacks some of these choices, a copy that has them and shares all but its last layers."""
-    known = set(map(label_key, _names(model))) if any(choices) else set()
-    new = {label_key(one): one for own in choices for one in own or () if label_key(one) not in known}
-    if not new:
-        return model
-    grown = copy.copy(model)
-    grown.config, grown._modules = copy.deepcopy((model.config, model._modules), {id(model.model): model.model})
-    for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
-        vars(grown).pop(wrapper, None)
+def with_own_head(model: Any) -> Any:
+    """A copy that shares all but its last layers."""
+    copied = copy.copy(model)
     with torch.inference_mode(False):
-        add_answers(grown, processor, sorted(new), vectors_of or processor.answer_vectors, by_likeness=True)
-    return grown
+        copied.config, copied._modules = copy.deepcopy((model.config, model._modules), {id(model.model): model.model})
+    for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
+        vars(copied).pop(wrapper, None)
+    return copied
+
+
+def offering(model: Any, processor: Any, choices: Choices, vectors_of: Vectors | None = None) -> tuple[Any, Any]:
+    """The model and its processor or, if they lack some of these choices, copies that have them."""
+    known = set(map(label_key, model.config.answers)) if any(choices) else set()
+    if new := {label_key(one): one for own in choices for one in own or () if label_key(one) not in known}:
+        model, processor = with_own_head(model), copy.copy(processor)
+        with torch.inference_mode(False):
+            add_answers(model, processor, sorted(new), vectors_of or processor.answer_vectors, by_likeness=True)
+    return model, processor
 
 
 class ChoiceMasks:
-    """Makes the `choice_mask` of a model that has all the choices. An open question gets the first `open_answers`."""
+    """Makes the `choice_mask` of a model that has all the choices.
 
-    def __init__(self, config: Any, open_answers: int | None = None) -> None:
-        self.answers, self.open_answers = config.num_labels, open_answers
-        self.indices = {label_key(config.id2label[index]): index for index in reversed(range(self.answers))}
+    An open question gets the first `open_answers`, less those that are `barred`.
+    """
+
+    def __init__(self, answers: Sequence[str], open_answers: int | None = None, barred: Sequence[int] = ()) -> None:
+        self.indices = {label_key(answers[index]): index for index in reversed(range(len(answers)))}
+        self.open = torch.arange(len(answers)) < (open_answers or len(answers))
+        self.open[list(barred)] = False
 
     def __call__(self, choices: Choices) -> Tensor:
-        mask = torch.zeros(len(choices), self.answers, dtype=torch.bool)
+        mask = self.open & torch.tensor([not own for own in choices])[:, None]
         for row, own in zip(mask, choices, strict=True):
             if unknown := [one for one in own or () if label_key(one) not in self.indices]:
                 raise ModelInputError(f"The choice {unknown[0][:80]!r} is not among the config's answers.")
-            row[[self.indices[label_key(one)] for one in own] if own else slice(self.open_answers)] = True
+            row[[self.indices[label_key(one)] for one in own or ()]] = True
         return mask
 
 
@@ -103,9 +108,8 @@ def checked(choices: Any) -> list[str] | None:
     return choices
 
 
-def choosing(model: Any, processor: Any, choices: Choices) -> tuple[Any, dict[str, Tensor]]:
-    """The model to answer one batch with, and its further inputs."""
-    if not any(choices):
-        return model, {}
-    grown = offering(model, processor, choices)
-    return grown, {"choice_mask": ChoiceMasks(grown.config, model.config.num_labels)(choices).to(model.device)}
+def batch_for(model: Any, processor: Any, regions: Any, questions: Sequence[str], choices: Choices) -> tuple[Any, Any]:
+    """The model to answer these questions with, and its inputs."""
+    grown, processor = offering(model, processor, choices)
+    mask = ChoiceMasks(grown.config.answers, model.config.num_labels)(choices) if any(choices) else None
+    return grown, processor(regions=regions, text=questions, share_images=len(questions) > 1, choice_mask=mask)

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from .pipeline import TASK, VQAPipeline, register_tasks
 from .refusals import ModelInputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @strict
@@ -28,15 +28,14 @@ class VQAConfig(PreTrainedConfig):
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
-        grounded_dim: The width of a grounder's readings, if the model takes its answer scores as a prior.
-        grounder_share: How much of each logit is the grounder's own opinion, from 0 to 1. Held-out data sets it.
         output_scale: Multiplies the fused vector. The answer layer could learn any such factor, so it changes only
             how quickly the logits grow, which for a short vector takes many thousand steps.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
-        logit_scale, logit_shift: The calibration, applied to every logit.
-        logit_knee: Its last step, which the loss does not see: above this, logits rise at a tenth of their pace.
+        mix: The model ends in a `Mix`. With `softmax`, for questions that have one answer each, the scores sum to at
+            most 1. With `sigmoid`, each answer's score stands alone.
+        has_grounder: The mix also takes a pretrained expert's log-probabilities, as `grounded_feats`.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
             Checkpoints that lack this field were trained so.
     """
@@ -53,16 +52,13 @@ class VQAConfig(PreTrainedConfig):
     answer_vectors: bool = False
     answer_prior: bool = False
     answer_mentions: bool = False
-    grounded_dim: int | None = None
     output_scale: float | int = 1.0
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
-    logit_scale: float | int = 1.0
-    logit_shift: float | int = 0.0
+    mix: Literal["softmax", "sigmoid"] | None = None
+    has_grounder: bool = False
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
-    logit_knee: float | int | None = None
-    grounder_share: float | int = 0.0
 
     keys_to_ignore_at_inference = [
         "text_weights",
@@ -98,8 +94,9 @@ class VQAConfig(PreTrainedConfig):
     def reads_whole_image(self) -> bool:
         return (self.answer_prior or self.answer_mentions) and not self.blind
 
-    def set_calibration(self, scale: float = 1.0, shift: float = 0.0, knee: float | None = None) -> None:
-        self.logit_scale, self.logit_shift, self.logit_knee = scale, shift, knee
+    @property
+    def answers(self) -> list[str]:
+        return [self.id2label[index] for index in range(self.num_labels)]
 
     def name_answers(self, names: Sequence[str]) -> None:
         self.id2label = dict(enumerate(names))

@@ -157,8 +157,3 @@ def unit_length(states: Tensor) -> Tensor:
 def last_real(states: Tensor, mask: Tensor) -> Tensor:
     """Each question's state at its last real word: (batch, words, width) to (batch, width)."""
     return states[torch.arange(states.shape[0], device=states.device), mask.sum(1) - 1]
-
-
-def bent(logits: Tensor, knee: float | None) -> Tensor:
-    """In the same order, but rising only slowly above the knee: on new pictures, the surest answers are not sure."""
-    return logits if knee is None else logits - 0.9 * F.softplus(logits - knee)

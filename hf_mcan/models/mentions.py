@@ -40,7 +40,7 @@ class Mentions(nn.Module):
 
     def add_answers(self, answers: list[list[int]]) -> None:
         self.tokens = torch.cat([self.tokens, token_table(answers).to(self.tokens)])
-        # A new answer has no say in the verdict, which would move the old answers' logits.
+        # A new answer has no say in what a question is about, which would move the old answers' logits.
         self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(answers))
 
     def find(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from transformers.utils import can_return_tuple
 from .answer_text import AnswerText
 from .choices import NOT_OFFERED, Choices, as_offered
 from .configuration_vqa import VQAConfig
-from .grounded_prior import GroundedPrior
 from .image_blocks import ImageBlocks
 from .inputs import Inputs
-from .layers import Standardizer, add_outputs, bent, with_rows
+from .layers import Standardizer, add_outputs, with_rows
+from .mix import Mix, log_odds
 from .onednn import fast_linear_layers
 from .outputs import VQAModelOutput, VQAOutput
 from .pretrained_vqa import VQAPreTrainedModel
@@ -97,8 +97,8 @@ class VQAModel(VQAPreTrainedModel):
             pixel_values: (images, 3, height, width), for a model that owns its whole image encoder.
             whole_region: (images,); which region is the whole picture.
             token_type_ids: Ignored: a question is one segment.
-            grounded_feats: (batch, grounded_dim); the processor's grounder's readings, which only the answer head uses.
-            choice_mask: (batch, answers), also for the head; 1 for each answer that the question offers.
+            grounded_feats: (batch, answers); the grounder's log-probabilities, which only the mix uses.
+            choice_mask: (batch, answers), for the answer head; 1 for each answer that the question offers.
         """
         input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds)
         if self.image_blocks is not None:
@@ -247,34 +247,33 @@ class VQAForAnswering(VQAPreTrainedModel):
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
         reads_answers = config.answer_vectors or config.answer_mentions or config.reads_whole_image
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
-        self.grounded_prior = None
-        if config.grounded_dim and not config.blind:
-            self.grounded_prior = GroundedPrior(self.model.output_size, config.num_labels, config.grounded_dim)
+        self.mix: Any = Mix(config.num_labels, config.has_grounder) if config.mix else None
         self.post_init()
 
     def after_loading(self, resized: set[str]) -> None:
         super().after_loading(resized)
         config = self.config
-        config.name_answers([config.id2label[index] for index in range(config.num_labels)])
+        config.name_answers(config.answers)
         if any(name.startswith("classifier.") for name in resized):  # a new head, which nothing old describes
-            config.set_calibration()
-            if self.answer_text is not None or self.grounded_prior is not None:
-                self.answer_text = self.grounded_prior = config.grounded_dim = None
-                config.answer_vectors = config.answer_prior = config.answer_mentions = False
+            if self.answer_text is not None or config.has_grounder:
                 warnings.warn(
                     "The new answers have no text vectors, so answer_vectors, answer_prior, answer_mentions and "
-                    "any grounded prior are now off. `hf-mcan train --from` adds answers and keeps them on.",
+                    "any grounder are now off. `hf-mcan train --from` adds answers and keeps them on.",
                     stacklevel=1,
                 )
+            self.answer_text = self.mix = config.mix = None
+            config.answer_vectors = config.answer_prior = config.answer_mentions = config.has_grounder = False
 
     def add_answers(
         self, names: Sequence[str], vectors: Tensor | None, tokens: list[list[int]], blend: Tensor | None = None
     ) -> None:
         """Add answers after the known ones, whose logits stay. `vectors` and `tokens` are for `answer_text`."""
-        self.config.name_answers([*(self.config.id2label[index] for index in range(self.config.num_labels)), *names])
+        self.config.name_answers([*self.config.answers, *names])
         add_outputs(self.classifier, len(names), blend)
         if self.answer_text is not None:
             self.answer_text.add_answers(vectors, tokens)
+        if self.mix is not None:
+            self.mix.add_answers(len(names))
 
     def add_words(self, vocab_size: int, unknown_id: int) -> None:
         """Lengthen the word table. New words start as the unknown word that they were, so no logit moves."""
@@ -332,15 +331,20 @@ class VQAForAnswering(VQAPreTrainedModel):
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
             logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
-        if self.grounded_prior is not None and grounded_feats is not None:
-            logits = self.grounded_prior(logits, output.pooler_output, grounded_feats, self.config.grounder_share)
-        if (self.config.logit_scale, self.config.logit_shift) != (1, 0):
-            logits = logits * self.config.logit_scale + self.config.logit_shift
+        if self.mix is not None:
+            logits = self.mix(logits, grounded_feats)
         if choice_mask is not None:
             logits = logits.masked_fill(choice_mask == 0, NOT_OFFERED)
+        if self.gives_log_odds:
+            logits = log_odds(logits)
         loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)
         extras = {name: value for name, value in output.items() if name not in ("pooler_output", "whole_image")}
-        return VQAOutput(loss=loss, logits=bent(logits, self.config.logit_knee), **extras)
+        return VQAOutput(loss=loss, logits=logits, **extras)
+
+    @property
+    def gives_log_odds(self) -> bool:
+        """So that the scores of a `bce` model are the sigmoids of its logits, whatever its mix."""
+        return self.config.mix == "softmax" and self.config.loss == "bce"
 
     def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
         examples = None if cells is None else cells / self.config.num_labels
@@ -363,7 +367,8 @@ class VQAForAnswering(VQAPreTrainedModel):
         best = logits.topk(min(top_k, logits.shape[-1])).indices  # on logits, because saturated scores tie
         names, choices = self.config.id2label, choices or [None] * len(logits)
         is_choice = torch.tensor([bool(own) for own in choices], device=logits.device)[:, None]
-        scores = torch.where(is_choice, logits.float().softmax(-1), self.scores(logits))
+        among_choices = (F.logsigmoid(logits.float()) if self.gives_log_odds else logits.float()).softmax(-1)
+        scores = torch.where(is_choice, among_choices, self.scores(logits))
         columns = (scores.gather(1, best), best, logits.gather(1, best) > NOT_OFFERED / 2)
         return [
             as_offered([{"score": score, "answer": names[i]} for score, i, kept in zip(*row, strict=True) if kept], own)

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
-from .choices import checked, choosing
+from .choices import batch_for, checked
 from .onednn import fast_linear_layers
 from .refusals import ModelInputError
 
@@ -36,7 +36,6 @@ class VQAPipeline(Pipeline):
 
     def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:
         batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
-        kwargs.pop("num_workers", None)
         if image is None:
             raise ModelInputError("Give an image and a question.")
         if question is None:
@@ -65,12 +64,9 @@ class VQAPipeline(Pipeline):
         self,
         top_k: int | None = UNSET,
         timeout: float | None = None,
-        padding: Any = None,
-        truncation: Any = None,
         candidate_labels: Any = None,
         threshold: float | None = None,
     ) -> tuple[dict, dict, dict]:
-        """`padding` and `truncation` are accepted and change nothing: the model fixes both."""
         if top_k not in (UNSET, None) and top_k < 1:
             raise ModelInputError(f"top_k must be at least 1, not {top_k}.")
         before = {"timeout": timeout, "candidate_labels": checked(candidate_labels)}
@@ -84,12 +80,12 @@ class VQAPipeline(Pipeline):
         choices = [checked(pair.get("candidate_labels") or pair.get("choices") or candidate_labels) for pair in pairs]
         with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
-            inputs = self.processor(regions=regions, text=questions, share_images=True, return_tensors="pt")
-        return {**inputs, "choices": choices}
+            model, inputs = batch_for(self.model, self.processor, regions, questions, choices)
+        return {**inputs, "model": model, "choices": choices}
 
     def _forward(self, inputs: dict) -> dict:
-        model, mask = choosing(self.model, self.processor, choices := inputs.pop("choices"))
-        return {"logits": model(**inputs, **mask, return_dict=True).logits, "model": model, "choices": choices}
+        model, choices = inputs.pop("model"), inputs.pop("choices")
+        return {"logits": model(**inputs, return_dict=True).logits, "model": model, "choices": choices}
 
     def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[dict]]:
         ranked = outputs["model"].top_answers(

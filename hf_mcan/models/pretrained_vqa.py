@@ -11,12 +11,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from .migration import OLD_PRIOR, migrate
+
 
 class VQAPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     input_modalities = ("image", "text")
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _keys_to_ignore_on_load_unexpected = [f"^{OLD_PRIOR}"]
 
     def _init_weights(self, module: nn.Module) -> None:
         # The papers' recipes rely on PyTorch's own initialisation.
@@ -24,8 +27,13 @@ class VQAPreTrainedModel(PreTrainedModel):
             reset()
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
+        source = pretrained_model_name_or_path
+        model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
+        if model.config.format_version == 1:
+            migrate(model, source, kwargs, has_new_head=bool(report["mismatched_keys"]))
         model.after_loading({key for key, *_ in report["mismatched_keys"]})
         return (model, report) if output_loading_info else model
 

@@ -1,7 +1,6 @@
-"""BLIP-VQA (Li et al., ICML 2022) as a grounder: it reads a question against a picture, and scores any answer."""
+"""BLIP-VQA (Li et al., ICML 2022) as a grounder: it encodes a question with its picture, and scores whole answers."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,26 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoTokenizer
 
+from .answer_tree import AnswerTree
 from .pretrained import load_whole, loading
 
-MOST_TOKENS = 64
-OPENERS = {"a", "an", "the", "in", "on", "at", "to", "by", "next"}  # they begin answers, and are none
-LONGEST_PROPOSAL = 4  # tokens
-UNFINISHED, EVIDENT = 0.01, 0.5  # a proposal goes on if it can hardly end, and one next token is this likely
+MOST_TOKENS, MOST_ANSWER_TOKENS = 64, 16
+DECODED_PREFIXES = 12
 
 
 class BlipGrounder(nn.Module):
-    """An answer's log-probability is that of its first token, as the product of a `reading` and an `answer_table` row.
-
-    So a reading does not depend on the answers, and serves any list of them.
-    """
-
     def __init__(self, name: str, dtype: torch.dtype, **hub: Any) -> None:
         super().__init__()
-        self.model = load_whole("BlipForQuestionAnswering", name, **hub)
-        self.head = copy.deepcopy(self.model.text_decoder.cls.predictions)  # it stays in fp32, and unties its weights
-        del self.model.text_decoder.cls
-        self.model.to(dtype)
+        self.model = load_whole("BlipForQuestionAnswering", name, **hub).to(dtype)
         self.start, self.end = self.model.decoder_start_token_id, self.model.config.text_config.sep_token_id
         with loading(name):
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
@@ -39,68 +29,49 @@ class BlipGrounder(nn.Module):
         for layer in self.model.text_decoder.bert.encoder.layer:
             layer.crossattention.self.register_forward_pre_hook(_with_its_mask, with_kwargs=True)
 
-    def look(self, pixel_values: Tensor) -> Tensor:
+    def tokenize(self, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        options = {"padding": True, "truncation": True, "max_length": MOST_TOKENS, "split_special_tokens": True}
+        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(self.model.device)
+        return tokens.input_ids, tokens.attention_mask
+
+    def answer_tree(self, answers: Sequence[str], whole: bool) -> AnswerTree:
+        options = {"truncation": True, "max_length": MOST_ANSWER_TOKENS, "split_special_tokens": True}
+        rows = self.tokenizer([one.replace("_", " ") for one in answers], add_special_tokens=False, **options).input_ids
+        return AnswerTree(rows, self.start, self.end, whole).to(self.model.device)
+
+    def encode_images(self, pixel_values: Tensor) -> Tensor:
         pixel_values = pixel_values.to(self.model.dtype)
         return self.model.vision_model(pixel_values, interpolate_pos_encoding=True).last_hidden_state
 
-    def ground(self, pictures: Tensor, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """The words' states and mask, from a `look`. Each picture in turn has an equal share of the questions."""
-        options = {"padding": True, "truncation": True, "max_length": MOST_TOKENS, "split_special_tokens": True}
-        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(pictures.device)
-        return self.ground_tokens(pictures, tokens.input_ids, tokens.attention_mask), tokens.attention_mask
-
-    def ground_tokens(self, pictures: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+    def encode_questions(self, images: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """The words' states. Each of the encoded images in turn has an equal part of the questions."""
         mark = torch.full_like(input_ids[:, :1], self.start + 1)  # it was trained with [ENC] in the place of [CLS]
         input_ids = torch.cat([mark, input_ids[:, 1:]], 1)
-        return self.model.text_encoder(input_ids, mask, encoder_hidden_states=pictures).last_hidden_state
+        return self.model.text_encoder(input_ids, mask, encoder_hidden_states=images).last_hidden_state
 
-    def decode(self, answers: Tensor, states: Tensor, mask: Tensor) -> Tensor:
-        """Before each of the answers' tokens and after the last, the state that `head.decoder` turns into logits."""
-        input_ids = torch.cat([torch.full_like(mask[:, :1], self.start), answers], 1)
-        output = self.model.text_decoder.bert(
-            input_ids, encoder_hidden_states=states, encoder_attention_mask=mask, is_decoder=True, use_cache=False
-        )
-        return self.head.transform(output.last_hidden_state.float())
+    def decode(self, tokens: Tensor, positions: Tensor, attends: Tensor, states: Tensor, mask: Tensor) -> Tensor:
+        """The log-probability of each token that may follow each of `tokens`: (questions, n, vocabulary)."""
+        decoder, dtype = self.model.text_decoder, self.model.dtype
+        masks = [((one == 0) * -1e4).to(dtype) for one in (attends[:, None], mask[:, None, None])]
+        hidden = decoder.bert.embeddings(tokens, positions)
+        for layer in decoder.bert.encoder.layer:
+            hidden = layer(hidden, states.to(dtype), attention_mask=masks[0], encoder_attention_mask=masks[1])
+        return decoder.cls(hidden).float().log_softmax(-1)
 
-    def reading(self, states: Tensor, mask: Tensor) -> Tensor:
-        state = self.decode(mask[:, :0], states, mask)[:, 0]
-        total = self.head.decoder(state).logsumexp(-1, keepdim=True)
-        return torch.cat([state, torch.ones_like(total), -total], -1)
+    def score(self, states: Tensor, mask: Tensor, tree: AnswerTree, offered: Tensor | None = None) -> Tensor:
+        """The log-probability of each whole answer, (questions, answers).
 
-    def read(self, pictures: Tensor, questions: Sequence[str]) -> Tensor:
-        """(questions, width)."""
-        return self.reading(*self.ground(pictures, questions))
+        One pass scores every first token, and a second carries on the likeliest prefixes.
+        """
 
-    def forward(self, pixel_values: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """`look` and `read` as one graph, for export."""
-        return self.reading(self.ground_tokens(self.look(pixel_values), input_ids, attention_mask), attention_mask)
+        def scores_from(nodes: Tensor) -> Tensor:
+            next_tokens = self.decode(tree.tokens[nodes], tree.depths[nodes], tree.attention_mask(nodes), states, mask)
+            return tree.log_probabilities(nodes, next_tokens)
 
-    @torch.no_grad()
-    def likely_answers(self, readings: Tensor, count: int) -> list[str]:
-        usual = sum(self.head.decoder(part[:, :-2]).softmax(-1).sum(0) for part in readings.split(256))
-        ids = torch.as_tensor(usual)[: len(self.tokenizer)].argsort(descending=True)[: 2 * count]
-        is_start = [one.isalnum() and one not in OPENERS for one in self.tokenizer.convert_ids_to_tokens(ids.tolist())]
-        size = self.model.config.vision_config.image_size  # of a blank picture, since the list must suit any
-        context = self.ground(self.look(readings.new_zeros(1, 3, size, size)), ["what is this?"])
-        texts = (text for starts in ids[is_start][:count].split(256) for text in self._finished(starts, *context))
-        return [text for text in texts if text.replace(" ", "").isalnum()]
-
-    def _finished(self, starts: Tensor, states: Tensor, mask: Tensor) -> Iterator[str]:
-        """An answer from each first token, as "gi" gives "giraffe" and "hot" "hot dog". One that runs on is dropped."""
-        answers = starts[:, None]
-        while len(answers) and answers.shape[1] <= LONGEST_PROPOSAL:
-            state = self.decode(answers, states.expand(len(answers), -1, -1), mask.expand(len(answers), -1))[:, -1]
-            chances = self.head.decoder(state).softmax(-1)
-            goes_on = (chances[:, self.end] < UNFINISHED) & (chances.amax(1) > EVIDENT)
-            yield from map(self.tokenizer.decode, answers[~goes_on].tolist())
-            answers = torch.cat([answers, chances.argmax(1, keepdim=True)], 1)[goes_on]
-
-    def answer_table(self, answers: Sequence[str]) -> Tensor:
-        """(answers, width)."""
-        rows = self.tokenizer([answer.replace("_", " ") for answer in answers], add_special_tokens=False).input_ids
-        first = [(ids or [self.tokenizer.unk_token_id])[0] for ids in rows]
-        weight, bias = self.head.decoder.weight[first], self.head.decoder.bias[first, None]
-        return torch.cat([weight, bias, torch.ones_like(bias)], -1)
+        first = scores_from(torch.zeros_like(mask[:, :1]))
+        if not tree.whole:
+            return (first := first[:, tree.paths[tree.leaves, 0]]) - (1 - first.exp()).clamp(min=0.01).log()
+        return scores_from(tree.likeliest(first, DECODED_PREFIXES, offered))[:, tree.leaves]
 
 
 class _FusedAttention(nn.Module):

@@ -1,13 +1,14 @@
-"""A frozen image-text model that reads each question against its picture."""
+"""The second expert: a frozen, pretrained VQA model that gives a log-probability to each answer of a list."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .encoder import HALF, ImageEncoder
 from .errors import InputError
@@ -15,23 +16,27 @@ from .packing import with_packed_weights
 
 DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
-BATCH_SIZE = 64
+BATCH_SIZE = 32
 
 
 @dataclass(eq=False)
 class Grounder(ImageEncoder):
-    """It is pinned, saved and found again as an image encoder is."""
+    """It is pinned, saved and found again as an image encoder is.
 
-    _last_look: tuple[bytes, Tensor] | None = field(default=None, repr=False)
+    Args:
+        whole_answers: If not, as in models of format 1, an answer's score is the log-odds of its first token.
+    """
+
+    whole_answers: bool = False
+    _last_image: tuple[bytes, Tensor] | None = field(default=None, repr=False)
+    _last_tree: tuple[tuple, Any] | None = field(default=None, repr=False)
 
     @classmethod
     def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = IMAGE_SIZE) -> Self:
         grounder = super().from_name(name, grid, image_size)
         if grounder.backbone.grounder is None:
-            raise InputError(
-                f"{name} is a {grounder.model_type} model, which cannot read a question against a picture."
-            )
-        return grounder
+            raise InputError(f"{name} is a {grounder.model_type} model, which cannot answer questions.")
+        return replace(grounder, whole_answers=True)
 
     @property
     def identity(self) -> str:
@@ -49,45 +54,39 @@ class Grounder(ImageEncoder):
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last_look": None}
-
-    def look(self, pixels: np.ndarray) -> Tensor:
-        """The states of one `resize`d picture. It is not looked at again if it was the last one."""
-        content = pixels.tobytes()
-        if (last := self._last_look) is None or last[0] != content:
-            last = self._last_look = content, self._look_at([pixels])
-        return last[1].to(self._device, self.dtype)
+        return super().__getstate__() | {"_last_image": None, "_last_tree": None}
 
     @torch.inference_mode()
-    def _look_at(self, pixels: Sequence[np.ndarray]) -> Tensor:
-        return self.network.look(self.normalizer(torch.from_numpy(np.stack(pixels))).to(self._device))
+    def encode_questions(self, pixels: Sequence[np.ndarray], questions: Sequence[str]) -> list[np.ndarray]:
+        """Each question's (words, width) states. The `resize`d pictures take equal parts of the questions in turn.
 
-    def read(self, pixels: np.ndarray, questions: Sequence[str]) -> np.ndarray:
-        """(questions, width)."""
-        seen, network = self.look(pixels), self.network
-        batches = (questions[start : start + BATCH_SIZE] for start in range(0, len(questions), BATCH_SIZE))
-        with torch.inference_mode():
-            return torch.cat([network.read(seen, batch) for batch in batches]).cpu().numpy()
-
-    def pictures_at_once(self, questions: int) -> int:
-        """How many to `read_together`, if each has so many questions."""
-        return max(1, min(self.batch_size, BATCH_SIZE // questions))
-
-    def read_together(self, pixels: Sequence[np.ndarray], questions: Sequence[Sequence[str]]) -> np.ndarray:
-        """(pictures, questions, width), for pictures with equally many questions.
-
-        One picture's few questions would spend most of their time fetching the weights.
+        The last pictures are remembered, so that further questions do not encode them again.
         """
-        if len(pixels) == 1:
-            return self.read(pixels[0], questions[0])[None]
-        with torch.inference_mode():
-            readings = self.network.read(self._look_at(pixels), [one for own in questions for one in own])
-        return readings.unflatten(0, (len(pixels), -1)).cpu().numpy()
+        content = (stacked := np.stack(pixels)).tobytes()
+        if (last := self._last_image) is None or last[0] != content:
+            images = self.network.encode_images(self.normalizer(torch.from_numpy(stacked)).to(self._device))
+            last = self._last_image = content, images
+        size, found = BATCH_SIZE if len(pixels) == 1 else len(questions), []
+        for start in range(0, len(questions), size):
+            input_ids, mask = self.network.tokenize(questions[start : start + size])
+            states = self.network.encode_questions(last[1].to(self._device, self.dtype), input_ids, mask)
+            found += [
+                own[:length] for own, length in zip(states.float().cpu().numpy(), mask.sum(1).tolist(), strict=True)
+            ]
+        return found
 
-    def answer_table(self, answers: Sequence[str]) -> Tensor:
-        """(answers, width). A row times a reading is that answer's log-probability."""
-        return self.network.answer_table(answers).detach().cpu()
+    @torch.inference_mode()
+    def score(self, states: Sequence[np.ndarray], answers: Sequence[str], offered: Tensor | None = None) -> np.ndarray:
+        """(questions, answers) log-probabilities. `offered` marks the answers that matter for each question."""
+        if (last := self._last_tree) is None or last[0] != tuple(answers):
+            last = self._last_tree = tuple(answers), self.network.answer_tree(answers, self.whole_answers)
+        scores, tree = [], last[1].to(self._device)
+        for start in range(0, len(states), BATCH_SIZE):
+            wanted = None if offered is None else offered[start : start + BATCH_SIZE].to(self._device)
+            scores.append(self.network.score(*self.padded(states[start : start + BATCH_SIZE]), tree, wanted))
+        return torch.cat(scores).cpu().numpy()
 
-    def likely_answers(self, readings: Tensor, count: int) -> list[str]:
-        """Up to `count` short answers, from the first tokens that it favours most over these readings."""
-        return self.network.likely_answers(readings.float().to(self._device), count)
+    def padded(self, states: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """Questions' states as a batch, with its mask."""
+        rows = [torch.tensor(one, device=self._device) for one in states]
+        return pad_sequence(rows, True), pad_sequence([one.new_ones(len(one), dtype=torch.long) for one in rows], True)

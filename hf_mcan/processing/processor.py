@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import BatchFeature, ProcessorMixin
+from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .detector import DETECTIONS
@@ -24,6 +24,10 @@ from .text_models import answer_prompt
 
 MAX_QUESTION_CHARACTERS = 10_000
 ENCODER_FOLDER, GROUNDER_FOLDER = "image_encoder", "grounder"
+NEEDS_PICTURES = (
+    "This model has a grounder, which needs the pictures themselves and cannot use ready-made regions. "
+    "Give it pictures, or train a model with `--preset fast`."
+)
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
@@ -36,7 +40,8 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: Tokens past this are cut, with a warning.
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
-        grounder: A frozen model that reads each question against its picture, for the model's `grounded_feats`.
+        grounder: A pretrained VQA model, whose log-probabilities are the model's `grounded_feats`.
+        answers: The model's answers, for the grounder to score.
     """
 
     model_input_names = ["input_ids", "attention_mask", "visual_feats", "visual_attention_mask", "visual_pos"]
@@ -49,6 +54,7 @@ class MCANProcessor(ProcessorMixin):
         max_regions: int | None = None,
         feature_source: str | None = None,
         grounder: Grounder | dict | None = None,
+        answers: Sequence[str] = (),
     ) -> None:
         super().__init__(tokenizer)
         if isinstance(encoder, dict):
@@ -58,6 +64,7 @@ class MCANProcessor(ProcessorMixin):
         self.max_regions = max_regions
         self.feature_source = feature_source
         self.grounder = Grounder(**grounder) if isinstance(grounder, dict) else grounder
+        self.answers = list(answers)
         self._last_picture: tuple[Any, Regions] | None = None
 
     def __call__(
@@ -70,6 +77,7 @@ class MCANProcessor(ProcessorMixin):
         padding: Any = True,
         truncation: Any = True,
         max_length: int | None = None,
+        choice_mask: torch.Tensor | None = None,
     ) -> BatchFeature:
         """Give one image for each question, or one for all. Questions are always padded and truncated.
 
@@ -96,7 +104,9 @@ class MCANProcessor(ProcessorMixin):
             raise InputError(f"Got {len(questions)} questions for {len(regions)} images.")
 
         inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
-        inputs |= self.ground(regions, questions)
+        inputs |= self.ground(regions, questions, choice_mask)
+        if choice_mask is not None:
+            inputs["choice_mask"] = choice_mask.numpy()
         if share_images:
             distinct = {id(one): one for one in regions}
             rows = {key: row for row, key in enumerate(distinct)}
@@ -159,24 +169,22 @@ class MCANProcessor(ProcessorMixin):
             inputs["whole_region"] = np.array(wholes)
         return inputs
 
-    def ground(self, regions: Sequence[Any], questions: Sequence[str]) -> dict[str, np.ndarray]:
-        """Any grounder's readings. `regions` are from `to_regions`, which keeps the pictures for it."""
+    def ground(self, regions: Sequence[Any], questions: Sequence[str], choice_mask: Any = None) -> dict[str, Any]:
+        """Any grounder's scores. `regions` are from `to_regions`, which keeps the pictures for it."""
         if self.grounder is None:
             return {}
         if any(getattr(one, "grounder_pixels", None) is None for one in regions):
-            warnings.warn(
-                "With regions in the pictures' place, this model answers without its grounder, and less well.",
-                stacklevel=1,
-            )
-            return {}
+            raise InputError(NEEDS_PICTURES)
         asked: dict[int, list[int]] = {}
         for row, one in enumerate(regions):
             asked.setdefault(id(one), []).append(row)
-        readings: dict[int, np.ndarray] = {}
+        states: dict[int, np.ndarray] = {}
         for rows in asked.values():
-            own = self.grounder.read(regions[rows[0]].grounder_pixels, [questions[row] for row in rows])
-            readings |= dict(zip(rows, own, strict=True))
-        return {"grounded_feats": np.stack([readings[row] for row in range(len(regions))])}
+            own = self.grounder.encode_questions([regions[rows[0]].grounder_pixels], [questions[row] for row in rows])
+            states |= dict(zip(rows, own, strict=True))
+        return {
+            "grounded_feats": self.grounder.score([states[row] for row in sorted(states)], self.answers, choice_mask)
+        }
 
     def answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
         """As each would be split inside a question. One with an unknown word has none."""
@@ -250,6 +258,7 @@ class MCANProcessor(ProcessorMixin):
             "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
             "encoder": parts.get(ENCODER_FOLDER),
             "grounder": parts.get(GROUNDER_FOLDER),
+            "answers": self.answers if self.grounder else [],
             "max_question_length": self.max_question_length,
             "max_regions": self.max_regions,
             "feature_source": self.feature_source,
@@ -275,9 +284,13 @@ class MCANProcessor(ProcessorMixin):
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
         hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-        for name, part in (loaded[0] if isinstance(loaded, tuple) else loaded)._frozen_parts().items():
+        processor, subfolder = loaded[0] if isinstance(loaded, tuple) else loaded, kwargs.get("subfolder", "")
+        if processor.grounder and not processor.answers:  # format 1 had them in the model's config alone
+            config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, subfolder=subfolder, **hub)[0]
+            processor.answers = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
+        for name, part in processor._frozen_parts().items():
             if part.is_local and part.name == name:
-                part.find_in(str(pretrained_model_name_or_path), Path(kwargs.get("subfolder", ""), name), hub)
+                part.find_in(str(pretrained_model_name_or_path), Path(subfolder, name), hub)
         return loaded
 
     @classmethod

@@ -1,19 +1,17 @@
 """Which answers a model gets, and their soft targets."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
-from ..models.labels import label_key
 from .references import References, Votes
 
-OPEN_ENDED = 0.15
 
-
-def is_open_ended(answers: Sequence[str], choices: Sequence[Any]) -> bool:
-    """Whether many new questions will have an answer that these do not, by Good and Turing's estimate."""
-    counts = Counter(label_key(answer) for answer, own in zip(answers, choices, strict=True) if not own)
-    return sum(count == 1 for count in counts.values()) > OPEN_ENDED * (len(answers) + 1)
+def common_answers() -> list[str]:
+    """The answers that occur over eight times in VQA v2 (Goyal et al., CVPR 2017; CC BY 4.0)."""
+    return Path(__file__).with_name("vqa-v2-answers.txt").read_text(encoding="utf-8").splitlines()
 
 
 class AnswerList:
@@ -27,7 +25,7 @@ class AnswerList:
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        return cls(config.id2label[index] for index in range(config.num_labels))
+        return cls(config.answers)
 
     def _append(self, name: str) -> None:
         index, normal_form = len(self.names), Votes.key(name)
@@ -36,8 +34,8 @@ class AnswerList:
         if name == normal_form or normal_form not in self._indices[Votes.key]:
             self._indices[Votes.key][normal_form] = index
 
-    def extend(self, questions: Iterable[References], min_count: int = 1) -> None:
-        """Add the new answers, commonest first, each in its commonest spelling.
+    def extend(self, questions: Iterable[References], min_count: int = 1, most: float = math.inf) -> None:
+        """Add up to `most` new answers, commonest first, each in its commonest spelling.
 
         Above 1, `min_count` counts votes only where they are the consensus, as the paper does.
         """
@@ -48,8 +46,9 @@ class AnswerList:
         counts: Counter[str] = Counter()
         for (answer, key), count in spellings.items():
             counts[key(answer)] += count
+        most += len(self.names)
         for answer, key in sorted(spellings, key=lambda one: (-counts[one[1](one[0])], -spellings[one], one[0])):
-            if counts[key(answer)] >= min_count and key(answer) not in self._indices[key]:
+            if counts[key(answer)] >= min_count and key(answer) not in self._indices[key] and len(self.names) < most:
                 self._append(answer)
 
     def targets(self, answers: Sequence[str], shares: bool = False) -> dict[int, float]:
@@ -63,3 +62,11 @@ class AnswerList:
         if shares:
             return {index: total / (sum(weights) or 1) for index, total in totals.items()}
         return {index: references.credit(total) for index, total in totals.items()}
+
+    def counts(self, questions: Iterable[References]) -> list[float]:
+        """How many of the questions have each answer. One with several shares itself among them."""
+        counts = [0.0] * len(self.names)
+        for references in questions:
+            for index, share in self.targets(references, shares=True).items():
+                counts[index] += share
+        return counts

@@ -60,3 +60,8 @@ class Scored(References):
 
     def consensus(self) -> str:
         return self[self.scores.index(max(self.scores))]
+
+
+def have_one_answer(questions: Sequence[References]) -> bool:
+    """Whether the answers exclude each other, as all but a stray few do outside the benchmarks with ten votes."""
+    return sum(sum(one.weights()) > 1.01 for one in questions) <= 0.05 * len(questions)

@@ -41,7 +41,7 @@ def model_card(
         ("Architecture", family),
         ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
         ("Questions", words),
-        *([("Prior over the answers", processor.grounder.identity)] if processor and processor.grounder else []),
+        *([("Mixed with", processor.grounder.identity)] if processor and processor.grounder else []),
         ("Answers", f"{config.num_labels:,}, such as: {answers}"),
         *(_training_facts(history) if history else []),
     ]
@@ -109,8 +109,12 @@ def _scores(history: History | None) -> str:
     notes.append("The 95% interval is {} to {}.".format(*scores["interval_95"]))
     if scores["shuffled_accuracy"] is not None:
         notes.append(f"With the pictures shuffled, the score is {scores['shuffled_accuracy']}.")
-    if "question_only_accuracy" in scores:
-        notes.append(f"From the questions alone, it is {scores['question_only_accuracy']}.")
+    parts = {"question_only": "questions", "network": "network", "grounder": "grounder"}
+    notes += [
+        f"From the {part} alone, it is {scores[key]}."
+        for one, part in parts.items()
+        if (key := f"{one}_accuracy") in scores
+    ]
     if "agreement" in scores and not is_agreement:
         notes.append(f"Only people's answers count. On the teacher's, the agreement is {scores['agreement']}.")
     notes += scores.get("cautions", [])

@@ -26,7 +26,10 @@ NAMES_IN_PLAN = ("text_encoder", "grounder", "glove", "from_model")
 def weights_digest(model: Any) -> str:
     """Of the weights and the answers that they stand for."""
     digest = hashlib.sha256(json.dumps(sorted(model.config.id2label.items())).encode())
-    for name, tensor in sorted(model.state_dict().items()):
+    weights = model.state_dict()
+    if (replaced := getattr(model, "replaced_by_mix", None)) is not None:  # a migrated model keeps its digest
+        weights = {name: value for name, value in weights.items() if not name.startswith("mix.")} | replaced
+    for name, tensor in sorted(weights.items()):
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
     return digest.hexdigest()[:32]
@@ -73,7 +76,7 @@ class History:
         plan: The recipe, and digests of the data.
         data, questions: The names of the training data, and how many of its questions trained these weights.
         weights: The digest of the saved weights. None in a record that cannot tell.
-        scored_weights: The digests of the weights that `scores` belong to, one for each fold.
+        scored_weights: The same digest, if `scores` belong to these weights.
         scored_data: The names of the data behind `scores`, or None if that was held out of `data`.
         scores: As `evaluate` gives them, with their overlap with what the scored weights were trained on.
         ancestors: The models that this one was fine-tuned from, oldest first, each with its `name`, `weights` and, if
@@ -82,7 +85,6 @@ class History:
         history: `Trainer`'s log.
         teachers: How many answers each model labelled, for this run and its ancestors.
         stopped_after: The epochs that the fits were shortened to, if they were.
-        rehearsal: The accuracy on the `old` questions that were rehearsed and on the `new` ones, `before` and `after`.
     """
 
     plan: dict[str, Any]
@@ -95,8 +97,6 @@ class History:
     scored_weights: str | None = None
     scored_data: list[str] | None = None
     scores: dict[str, Any] | None = None
-    calibration: list[float | None] = field(default_factory=lambda: [1.0, 0.0])
-    grounder_share: float = 0.0
     ancestors: list[dict[str, Any]] = field(default_factory=list)
     question_encoder: str | None = None
     device: str | None = None
@@ -104,7 +104,6 @@ class History:
     history: list[dict[str, float]] = field(default_factory=list)
     teachers: dict[str, int] = field(default_factory=dict)
     stopped_after: int | None = None
-    rehearsal: dict[str, dict[str, float]] | None = None
 
     def __post_init__(self) -> None:
         self.plan, self.question_encoder = public_plan(self.plan), _named(self.question_encoder)

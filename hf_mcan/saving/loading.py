@@ -45,6 +45,8 @@ def load_model(model: StrPath) -> tuple[VQAForAnswering, MCANProcessor]:
         raise InputError(
             f"The tokenizer of {name} has {len(processor.tokenizer):,} words, and its weights {config.vocab_size:,}."
         )
+    if not network.config.has_grounder:  # as with a new head
+        processor.grounder = None
     return network, processor
 
 

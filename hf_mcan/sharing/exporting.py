@@ -24,7 +24,7 @@ from ..support.files import StrPath, write_json
 from ..support.folders import FolderFormat
 from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
-from .graphs import Sample, difference, give_default, quantize, write_graph
+from .graphs import Sample, difference, quantize, write_graph
 
 FORMAT_VERSION = 1
 MANIFEST, RUNNER = "export.json", "runner.py"
@@ -37,7 +37,7 @@ AXES = {
     "visual_feats": ("batch", "regions"),
     "visual_attention_mask": ("batch", "regions"),
     "visual_pos": ("batch", "regions"),
-    "grounded_feats": ("readings",),
+    "grounded_feats": ("batch",),
     "pixels": ("batch",),
 }
 
@@ -51,10 +51,7 @@ class _Logits(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
-        named = dict(zip(AXES, inputs, strict=False))
-        if (readings := named.get("grounded_feats")) is not None:  # its default is one row, for all the questions
-            named["grounded_feats"] = readings[torch.arange(inputs[0].shape[0]).clamp(max=readings.shape[0] - 1)]
-        return self.model(**named, whole_region=whole, return_dict=True).logits
+        return self.model(**dict(zip(AXES, inputs, strict=False)), whole_region=whole, return_dict=True).logits
 
 
 class _WholeEncoder(nn.Module):
@@ -69,15 +66,17 @@ class _WholeEncoder(nn.Module):
         return self.blocks(self.frozen(pixels) if self.gives_pixels else self.frozen(pixels)[0])
 
 
-class _Readings(nn.Module):
+class _GrounderScores(nn.Module):
     """Of any number of questions about one picture."""
 
-    def __init__(self, grounder: Grounder) -> None:
+    def __init__(self, grounder: Grounder, answers: list[str]) -> None:
         super().__init__()
         self.normalizer, self.network = grounder.normalizer, grounder.network
+        self.tree = self.network.answer_tree(answers, grounder.whole_answers)
 
-    def forward(self, pixels: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return self.network(self.normalizer(pixels), input_ids, attention_mask)
+    def forward(self, pixels: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        states = self.network.encode_questions(self.network.encode_images(self.normalizer(pixels)), input_ids, mask)
+        return self.network.score(states, mask, self.tree)
 
 
 def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bool = False) -> dict[str, float]:
@@ -110,11 +109,11 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
             module = exact.network if blocks is None else _WholeEncoder(exact, blocks).eval()
             differences |= _graph(module, samples, AXES, ["features", "boxes"], draft / "image_encoder.onnx", int8)
         if grounder:
-            differences |= _export_grounder(grounder.in_half(False), draft)
+            differences |= _export_grounder(grounder.in_half(False), processor.answers, draft)
         shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "answers": [network.config.id2label[index] for index in range(network.config.num_labels)],
+            "answers": network.config.answers,
             "scores": "sigmoid" if network.config.loss == "bce" else "softmax",
             "image_size": encoder and encoder.image_size,
             "least_side": encoder and encoder.least_side,
@@ -139,26 +138,23 @@ def _graph(
 
 def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_whole: bool = False) -> dict[str, float]:
     _fold_weight_norms(network)
-    samples, prior = (
-        [_sample(network.config, *shape) for shape in ((4, 5, 7), (3, 9, 12), (1, 2, 3))],
-        network.grounded_prior,
-    )
-    if prior:
-        samples = [one | {"grounded_feats": prior.sample[: len(one["input_ids"])].float().clone()} for one in samples]
-    differences = _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
-    if prior:
-        give_default(file, "grounded_feats", torch.zeros_like(prior.sample[:1]))
-    return differences
+    samples = [_sample(network.config, *shape) for shape in ((4, 5, 7), (3, 9, 12), (1, 2, 3))]
+    return _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
 
 
-def _export_grounder(grounder: Grounder, folder: Path) -> dict[str, float]:
+def _export_grounder(grounder: Grounder, answers: list[str], folder: Path) -> dict[str, float]:
     tokenizer = grounder.network.tokenizer
     _save_tokenizer(tokenizer, MOST_TOKENS, folder / "grounder_tokenizer.json")
     asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
     tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
     samples = [{"pixels": _pictures(grounder.image_size, 1), **one} for one in tokens]
     return _graph(
-        _Readings(grounder).eval(), samples, AXES | {"pixels": ()}, ["grounded_feats"], folder / "grounder.onnx", False
+        _GrounderScores(grounder, answers).eval(),
+        samples,
+        AXES | {"pixels": ()},
+        ["grounded_feats"],
+        folder / "grounder.onnx",
+        False,
     )
 
 
@@ -185,7 +181,7 @@ def _sample(config: Any, batch: int, words: int, regions: int) -> dict[str, Tens
         "visual_feats": torch.randn(batch, regions, config.visual_feat_dim, generator=random),
         "visual_attention_mask": (torch.arange(regions) < regions - shorter).long(),
         "visual_pos": torch.cat([corners, corners + 0.4], -1),
-    }
+    } | ({"grounded_feats": -9 * torch.rand(batch, config.num_labels, generator=random)} if config.has_grounder else {})
 
 
 def _pictures(side: int, count: int) -> Tensor:

@@ -82,8 +82,7 @@ class _Positional(nn.Module):
 
 def _run(graph: Any, sample: Sample) -> list[np.ndarray]:
     session = need("onnxruntime", "onnx").InferenceSession(graph, providers=["CPUExecutionProvider"])
-    inputs = session.get_inputs() + session.get_overridable_initializers()
-    return session.run(None, {one.name: sample[one.name].numpy() for one in inputs if one.name in sample})
+    return session.run(None, {one.name: sample[one.name].numpy() for one in session.get_inputs()})
 
 
 def difference(module: nn.Module, sample: Sample, file: Path) -> float:
@@ -92,13 +91,6 @@ def difference(module: nn.Module, sample: Sample, file: Path) -> float:
         outputs = module(*sample.values())
     expected = (outputs[0] if isinstance(outputs, tuple) else outputs).numpy()
     return float(np.abs(_run(file, sample)[0] - expected).max() / max(np.abs(expected).max(), 1))
-
-
-def give_default(file: Path, name: str, value: Tensor) -> None:
-    """Make an input optional."""
-    onnx = need("onnx", "onnx")
-    (model := onnx.load(file)).graph.initializer.append(onnx.numpy_helper.from_array(value.numpy(), name))
-    onnx.save(model, file)
 
 
 def quantize(file: Path, sample: Sample) -> None:

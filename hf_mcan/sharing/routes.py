@@ -10,7 +10,7 @@ from ..answering.attention_plots import DRAWN_BOXES, spotlight
 from ..answering.explanation import Explanation
 from ..answering.levels import Level
 from ..processing.pictures import decoded_picture
-from ..support.errors import USER_ERRORS, InputError, need
+from ..support.errors import USER_ERRORS, InputError
 from ..support.jpeg import data_url
 from ..support.servers import TooLarge, html_page, json_body
 from .service import MOST_WAITING, Busy, Job, Service
@@ -20,8 +20,9 @@ ROOM_FOR_TEXT = 2**17  # bytes of a request, beside its picture
 
 
 def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) -> Any:
-    fastapi, responses = need("fastapi", "serve"), need("fastapi.responses", "serve")
-    app, limit = fastapi.FastAPI(openapi_url=None), max_upload_mb * 2**20
+    from fastapi import FastAPI, responses  # it takes half a second to import
+
+    app, limit = FastAPI(openapi_url=None), max_upload_mb * 2**20
     room = asyncio.Semaphore(MOST_WAITING)  # taken before a body is read, so that bodies cannot pile up
 
     async def answer(request: Any) -> Any:

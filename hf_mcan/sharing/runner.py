@@ -38,11 +38,10 @@ class Runner:
         features, boxes = (one[:, : self.settings["max_regions"]].repeat(len(questions), 0) for one in regions)
         inputs = _tokens(self.tokenizer, questions) | {"visual_feats": features, "visual_pos": boxes}
         inputs["visual_attention_mask"] = np.ones(features.shape[:2], np.int64)
-        inputs = {one.name: inputs[one.name] for one in self.model.get_inputs()}
         for grounder in self.grounders:
             seen = {"pixels": _pixels(picture, self.settings["grounder_size"])}
             [inputs["grounded_feats"]] = grounder.run(None, seen | _tokens(self.grounder_tokenizer, questions))
-        [logits] = self.model.run(None, inputs)
+        [logits] = self.model.run(None, {one.name: inputs[one.name] for one in self.model.get_inputs()})
         rivals = (
             np.logaddexp(logits, 0)
             if self.settings["scores"] == "sigmoid"

@@ -58,5 +58,6 @@ def my_share(items: list) -> list:
 
 
 def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:
-    """A bar on standard error, for work that lasts over a second."""
-    return tqdm(items, description, unit=f" {unit}", delay=1, mininterval=1, disable=not is_main_process(), **options)
+    """A bar on a terminal's standard error, for work that lasts over a second."""
+    hidden = None if is_main_process() else True  # with None, `tqdm` keeps out of log files
+    return tqdm(items, description, unit=f" {unit}", delay=1, mininterval=1, disable=hidden, **options)

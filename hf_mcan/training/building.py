@@ -1,7 +1,7 @@
-"""The model that a run starts from."""
+"""The network that a run starts from."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from ..features.answer_vectors import answer_vectors, cached_vectors
-from ..features.grounding import reading_key
 from ..features.joining import Questions
 from ..models.answer_text import NEED_TEXT_TOWER
 from ..models.choices import add_answers
 from ..models.layers import WeightNormLinear
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.encoder import ImageEncoder
-from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..processing.text_models import load_text_model
 from ..processing.tokenizer import build_tokenizer, extend_tokenizer
-from ..questions.answer_list import AnswerList, is_open_ended
+from ..questions.answer_list import AnswerList
 from ..questions.references import References
 from ..support.errors import InputError, listing
 from ..support.files import StrPath
@@ -34,41 +32,33 @@ from .tuned_blocks import TunedBlocks
 
 FEATURE_FILES = "ready-made feature files"
 SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
-PROPOSED_ANSWERS = 400  # the grounder's likeliest, which join the list where the labels are open-ended
-MORE_PROPOSED, APT = 1500, 0.4  # for a grounder that gives the labels this mean probability
-EVIDENCE = 1  # the count at which labels weigh as much as the grounder's habits
+MOST_ANSWERS = 10_000
 
 
 @dataclass
-class Blueprint:
-    """A run fits several times, so `build` makes a fresh model, blind if asked, for the questions to be trained on."""
+class Parts:
+    """A run fits several times, so `model_init` makes a fresh model, blind if asked, for the questions to train on."""
 
-    build: Callable[[Questions, bool], VQAForAnswering]
+    model_init: Callable[[Questions, bool], VQAForAnswering]
     processor: MCANProcessor
-    known_answers: set[int]  # those that do not come from this run's labels
+    known_answers: int = 0  # so many do not come from this run's labels
+    text_states: Mapping | None = None
 
 
 def new_model(
-    recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, grounder: Grounder | None, glove: StrPath | None
-) -> Blueprint:
+    recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, glove: StrPath | None = None
+) -> Parts:
     """Words and answers come from all of `questions`."""
     answers = AnswerList([])
     _add_answers(answers, questions, recipe)
     if not answers.names:
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
-    proposed = []
-    if grounder is not None and is_open_ended(questions.columns["answer"], questions.choices):
-        proposed = _proposals(grounder, questions)
-        answers.extend([References(proposed)])
     tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
     first, tuned = questions.first_regions(), TunedBlocks(encoder) if encoder and encoder.tuned_blocks else None
     settings |= tuned.config_fields if tuned else {"visual_feat_dim": first.features.shape[1]}
     settings["id2label"] = dict(enumerate(answers.names))
     source = None if encoder else first.encoder or FEATURE_FILES
-    processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source, grounder)
-    if grounder is not None:
-        table = grounder.answer_table(answers.names)
-        settings["grounded_dim"] = table.shape[1]
+    processor = MCANProcessor(tokenizer, encoder, limit, recipe.max_regions, source)
 
     model_class = FAMILIES[recipe.model].model_class
     config = model_class.config_class(**recipe.config | settings)
@@ -78,7 +68,7 @@ def new_model(
             raise InputError(f"An encoder with a text tower, such as SigLIP, is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
 
-    def build(training: Questions, blind: bool) -> VQAForAnswering:
+    def model_init(training: Questions, blind: bool) -> VQAForAnswering:
         model = model_class(_copied(config, blind))
         if word_weights:
             model.model.words.load_state_dict({name: word_weights[name] for name in model.model.words.state_dict()})
@@ -95,24 +85,15 @@ def new_model(
                 texts = thinned(training.columns["question"], SAMPLED_QUESTIONS)
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
                 mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
-        if model.grounded_prior is not None:
-            model.grounded_prior.set_answers(table, _sample_readings(training))
         if recipe.start_from_frequencies:
-            _start_from_frequencies(model, answers, training, leans=bool(proposed))
+            _start_from_frequencies(model, answers, training)
         return model
 
-    return Blueprint(build, processor, set(answers.targets(References(proposed))))
-
-
-def _proposals(grounder: Grounder, questions: Questions) -> list[str]:
-    """Each costs a text vector, so the rarer ones are taken only from a grounder that knows the subject."""
-    readings, labels = _sample_readings(questions), thinned(questions.columns["answer"], SAMPLED_QUESTIONS)
-    is_apt = (readings * grounder.answer_table(labels)).sum(1).exp().mean() > APT
-    return grounder.likely_answers(readings, MORE_PROPOSED if is_apt else PROPOSED_ANSWERS)
+    return Parts(model_init, processor)
 
 
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
-    answers.extend(questions.columns["answers"], recipe.min_answer_count or 1)
+    answers.extend(questions.columns["answers"], recipe.min_answer_count or 1, MOST_ANSWERS)
     answers.extend(map(References, filter(None, questions.columns.get("choices", []))))
 
 
@@ -145,13 +126,6 @@ def _sample(questions: Questions) -> list[Any]:
     return [questions.regions[key] for key in thinned(keys, SAMPLED_IMAGES)]
 
 
-def _sample_readings(questions: Questions) -> Tensor:
-    assert questions.readings is not None
-    keys = list(map(reading_key, questions.columns["image_id"], questions.columns["question"]))
-    sample = [questions.readings[key] for key in thinned(keys, SAMPLED_QUESTIONS)]
-    return torch.from_numpy(np.concatenate(sample))
-
-
 def _standardize(model: VQAForAnswering, features: Tensor) -> None:
     spread = features.std(0, correction=0)
     # A feature that hardly varies in training must not be magnified without bound later.
@@ -160,25 +134,17 @@ def _standardize(model: VQAForAnswering, features: Tensor) -> None:
 
 
 @torch.no_grad()
-def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions, leans: bool) -> None:
-    """If it `leans`, the model starts as its grounder, moved by how far each answer's count is from what that expects.
-
-    Multiple choice is not counted: how often a choice is offered says nothing of whether it is right.
-    """
-    counts = torch.zeros(len(answers.names), dtype=torch.float64)
-    for references, choices in zip(training.columns["answers"], training.choices, strict=True):
-        for index, share in {} if choices else answers.targets(references, shares=True).items():
-            counts.numpy()[index] += share
+def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, training: Questions) -> None:
+    """Multiple choice is not counted: how often a choice is offered says nothing of whether it is right."""
+    asked = zip(training.columns["answers"], training.choices, strict=True)
+    counts = torch.tensor(answers.counts(references for references, own in asked if not own), dtype=torch.float64)
     shares = (counts + 0.5) / (counts + 0.5).sum()
-    if leans and (prior := model.grounded_prior):
-        shares = (usual := prior.usual.exp()) * (counts + EVIDENCE) / (len(training) * usual + EVIDENCE)
-        prior.trust.fill_(1)
     model.classifier.bias.copy_(shares.logit(1e-6) if model.config.loss == "bce" else shares.log())
     if not isinstance(model.classifier, WeightNormLinear):
         model.classifier.weight.zero_()  # a rare answer would keep its random start
 
 
-def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Blueprint:
+def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Parts:
     """A saved model, or a variant of it, with the new words and answers added after those that it knows."""
     answers, known = AnswerList.of(old.float().config), old.config.num_labels
     _add_answers(answers, questions, recipe)
@@ -188,12 +154,15 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
         old.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
     if added := answers.names[known:]:
         add_answers(old, processor, added, cached_vectors(processor))
+    if old.mix is not None:  # the network gets a say in the answers that are now labelled
+        is_labelled = torch.tensor(answers.counts(questions.columns["answers"])) > 0
+        old.mix.network_weights[is_labelled] = old.mix.network_weights.max()
 
     model_class = FAMILIES[recipe.model].model_class
     fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}
     config = model_class.config_class.from_dict(fields | recipe.config)
 
-    def build(training: Questions, blind: bool) -> VQAForAnswering:
+    def model_init(training: Questions, blind: bool) -> VQAForAnswering:
         model, fresh, left = model_class.starting_from(old, _copied(config, blind))
         if (fresh or left) and not blind:
             if model_class is type(old) and (fresh or not model.config.blind):
@@ -201,4 +170,4 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
         return model
 
-    return Blueprint(build, processor, set(range(known)))
+    return Parts(model_init, processor, known)

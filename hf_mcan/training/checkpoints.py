@@ -10,8 +10,8 @@ from transformers import TrainerCallback
 
 from ..support.files import flush, read_json, write_text
 from ..support.runtime import logger, wait_for_everyone
+from .run_folder import WHOLE_MARK
 
-WHOLE_MARK = "whole"
 NEEDED_FILES = ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json")
 
 

@@ -12,9 +12,11 @@ from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
+from ..evaluation.comparison_tables import BLIND, COMMONEST, RESULTS, summary_rows, write_results
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome
 from ..features.cache import digest_of
+from ..features.grounding import grounder_scores
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..models import modeling_vqa
 from ..models.labels import label_key
@@ -28,11 +30,9 @@ from ..support.errors import InputError, check_choice, listing, need, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import claimed, holds_files
 from ..support.runtime import agreed, is_main_process, logger, wait_for_everyone
-from .choosing import choose_encoder
-from .comparison_tables import BLIND, COMMONEST, RESULTS, summary_rows, write_results
+from .choosing import Options, choose_encoder
 from .families import FAMILIES, Family
-from .presets import FAST
-from .recipes import choose_recipe
+from .recipes import FAST, choose_recipe
 from .run import describe, train
 from .run_folder import check_same_plan
 from .settings import parse_settings, with_settings
@@ -89,7 +89,7 @@ def compare(
         parent = load_model(from_model) if from_model else None
         reader = QuestionReader(data_options)
         image_encoder = parent[1].encoder if parent else choose_encoder(reader, encoder, grid, image_size)
-        if image_encoder and not parent and encoder is None and reader.features is None:
+        if image_encoder and not parent and not Options(encoder=encoder).has_own_encoder and reader.features is None:
             image_encoder = image_encoder.in_half(True)  # as `train` will
         image_encoder = image_encoder and image_encoder.to(device)
         read = reader.training_examples(data, eval, eval_split, purpose=FOR_SCORING)
@@ -114,12 +114,8 @@ def compare(
                 logger.info(f"\n{name}, seed {seed}")
                 record = train(read, folder, model=model, settings=FOR_COMPARING | changes, seed=seed, **options)
                 answerer = Answerer.load(folder, device)
-                processor = answerer.processor  # whose settings may have changed the encoder, or added a grounder
-                own_test = (
-                    test
-                    if processor.encoder is None
-                    else reader.join(test_examples, processor.encoder, processor.grounder)
-                )
+                own = answerer.processor.encoder  # which its settings may have changed
+                own_test = test if own is None else reader.join(test_examples, own)
                 result |= _measure(answerer, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
                     write_json(file, result, indent=None)
@@ -196,7 +192,7 @@ def _commonest_answer(training: Questions, test: Questions) -> dict[str, Any]:
 
 def _measure(answerer: Answerer, test: Questions) -> dict[str, Any]:
     outcome, model = Outcome.of(answerer, test), answerer.model
-    collate = VQACollator(answerer.processor, None, test.regions, readings=test.readings)
+    collate = VQACollator(answerer.processor, None, test.regions, grounded=grounder_scores(answerer.processor, test))
     batch = collate([test[row] for row in range(min(len(test), TIMED_QUESTIONS))])
     batch = {name: value.to(model.device) for name, value in batch.items()}
     with answerer.evaluating():

@@ -1,6 +1,5 @@
 """Splits off questions to score on, by group, so that no copy of their pictures is trained on."""
 
-import math
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from ..evaluation.summary import judged_rows
 from ..features.joining import Questions
 from ..questions.taught import SAMPLE
 from ..support.errors import InputError
-from .recipe import Recipe
 
 MOST_HELD_OUT = 5000
 SHARE_OF_FEW = 1 / 3  # of people's answers among a teacher's many, where each fit is long
@@ -22,7 +20,7 @@ class Fold(NamedTuple):
     validation: Questions | None
 
 
-def hold_out(questions: Questions, share: float, group_by: str | None, most_folds: int = 1) -> list[Fold]:
+def hold_out(questions: Questions, share: float, group_by: str | None = None, most_folds: int = 1) -> list[Fold]:
     """Folds that each hold out another part, until enough is held out to judge by. They ignore the run's seed.
 
     Beside a teacher's rows, only people's count, and those that `review` drew at random are preferred.
@@ -49,14 +47,6 @@ def hold_out(questions: Questions, share: float, group_by: str | None, most_fold
         if (scored := scored + sum(sizes[group] for group in held)) >= MIN_QUESTIONS or len(folds) == most_folds:
             break
     return folds or [Fold(questions, None)]
-
-
-def fit_count(recipe: Recipe, questions: int, has_eval: bool) -> int:
-    """About how many fits a run makes."""
-    if has_eval or not recipe.holdout:
-        return 1 + (has_eval and recipe.question_only)
-    folds = min(math.ceil(MIN_QUESTIONS / (recipe.holdout * questions)), recipe.folds) if recipe.final_fit else 1
-    return folds * (1 + recipe.question_only) + recipe.final_fit
 
 
 def thinned(items: list, most: int) -> list:

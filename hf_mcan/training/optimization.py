@@ -9,6 +9,7 @@ from ..models.modeling_vqa import VQAForAnswering
 from .recipe import Recipe
 
 WARMUP_SHARE = 0.1
+CORRECTION_RATE = 4
 
 
 def loss_scale(recipe: Recipe) -> int:
@@ -18,6 +19,8 @@ def loss_scale(recipe: Recipe) -> int:
 
 def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimizer:
     shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if model.answer_text else {}
+    if model.config.has_grounder:  # a correction must win, however little weight the mix gives the network
+        shares |= dict.fromkeys(model.classifier.parameters(), CORRECTION_RATE / float(model.mix.network_weights.max()))
     if model.config.text_encoder_config:
         shares |= dict.fromkeys(model.model.words.parameters(), recipe.text_rate)
     if model.model.image_blocks is not None:

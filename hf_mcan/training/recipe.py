@@ -9,7 +9,7 @@ NO_ENCODER = "none"
 
 
 @strict
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
     """Everything about a run but its data. The defaults are MCAN's paper's.
 
@@ -24,17 +24,18 @@ class Recipe:
         text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         image_rate: The same share for them.
-        grounder: A pretrained VQA model whose answer scores are a prior, or "none".
+        grounder: A pretrained VQA model that is mixed with the network, or "none".
         grounder_size: The side in pixels at which it sees the pictures.
         half_encoders: See `ImageEncoder.half`. It is on for the default image encoder.
         classifier_rate: The same for the last layer, when the answers' text vectors share its work.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
-        min_answer_count: Rarer answers are not learnt. By default 1, and the paper's 9 on large data.
+        min_answer_count: Rarer answers are not learnt. It is 1, but rises to 9 with the data in a paper's recipe.
         holdout: The share of the images or groups to hold out, when there is no evaluation data.
         folds: With a final fit, up to so many such parts are held out in turn, until 200 questions have been.
         question_only: Also fit a model that never sees the pictures, for a score to compare with.
         stop_early: With a final fit, stop if the held-out accuracy falls clearly, and shorten every fit to its peak.
         rehearsal: Megabytes of training questions and their regions to save, for a later `--from` to rehearse.
+            With 0, `--from` rehearses nothing.
         start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
         final_fit: After scoring and calibrating on the held-out part, train again on everything.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
@@ -84,29 +85,15 @@ class Recipe:
     grounder_size: int = 224
     half_encoders: bool = False
     rehearsal: float | int = 0
+    preset: str = "fast"
 
     def validate_ranges(self) -> None:
-        for name in (
-            "batch_size",
-            "accumulation_steps",
-            "learning_rate",
-            "max_question_length",
-            "max_regions",
-            "checkpoint_steps",
-            "folds",
-        ):
+        sizes = ("batch_size", "accumulation_steps", "max_question_length", "max_regions", "checkpoint_steps", "folds")
+        for name in (*sizes, "learning_rate"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        for name in (
-            "epsilon",
-            "weight_decay",
-            "max_grad_norm",
-            "workers",
-            "text_rate",
-            "image_rate",
-            "classifier_rate",
-            "rehearsal",
-        ):
+        rates = ("text_rate", "image_rate", "classifier_rate")
+        for name in (*rates, "epsilon", "weight_decay", "max_grad_norm", "workers", "rehearsal"):
             if (value := getattr(self, name) or 0) < 0:
                 raise ValueError(f"{name} cannot be negative, as {value} is.")
         if len(self.betas) != 2 or not all(isinstance(beta, float | int) and 0 <= beta < 1 for beta in self.betas):

@@ -1,22 +1,28 @@
-"""Named ways to train: the papers' own, and one that is sized to small data."""
+"""Named ways to train: the papers' own, and one that is sized to the data. A preset adds a pretrained expert."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..processing.grounder import DEFAULT_GROUNDER
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES
-from .presets import PRESETS, Preset
 from .recipe import Recipe
 
 SMALL_DATA, PAPER = "small-data", "paper"
-LARGE_DATA_QUESTIONS = 100_000
-FEWEST_EPOCHS, MOST_EPOCHS = 5, 40  # of a small-data run
+EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # of a small-data run
+QUESTIONS_PER_COUNT = 12_500  # so that a paper's recipe has its `min_answer_count` from 100,000 questions
 HELD_OUT_PICTURES = 60
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
+FAST, DEFAULT_PRESET = "fast", "balanced"
+PRESETS: dict[str, dict[str, Any]] = {
+    FAST: {},
+    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER},
+    "best": {"grounder": DEFAULT_GROUNDER, "grounder_size": 384},
+}
 
 _ADAMAX: dict[str, Any] = {
     "optimizer": "adamax",
@@ -75,20 +81,16 @@ def small_data_rate(model: str, width: int, depth: int = 1) -> float:
 def are_foreign(questions: Sequence[str]) -> bool:
     """Whether over 2% have letters outside ASCII."""
     unusual = (text for text in questions if not text.isascii())
-    return sum(any(letter.isalpha() and not letter.isascii() for letter in text) for text in unusual) > 0.02 * len(
-        questions
-    )
+    count = sum(any(letter.isalpha() and not letter.isascii() for letter in text) for text in unusual)
+    return count > 0.02 * len(questions)
 
 
 def _held_out_share(questions: int, images: int) -> float:
-    """Questions about one picture are right or wrong together, so a verdict needs many pictures as well.
-
-    Under 1,000 questions, the folds hold out a fifth or more in any case.
-    """
-    return 0.1 if questions < 1000 else round(min(max(HELD_OUT_PICTURES / images, 0.1), 0.25), 2)
+    """Questions about one picture are right or wrong together, so a score needs many pictures as well."""
+    return 0.2 if questions < 1000 else round(min(max(HELD_OUT_PICTURES / images, 0.1), 0.25), 2)
 
 
-def small_data_recipe(model: str, questions: Sequence[str], images: int, preset: Preset) -> Recipe:
+def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Recipe:
     """docs/results.md has what each choice is worth."""
     width = 128 if len(questions) < 30_000 else 256
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
@@ -99,7 +101,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         SMALL_DATA,
         model,
         FAMILIES[model].config_at(width) | shared,
-        epochs=min(max(round(preset.examples_seen / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
+        epochs=min(max(round(EXAMPLES_SEEN / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
         learning_rate=small_data_rate(model, width),
@@ -111,37 +113,27 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int, preset:
         text_encoder=MULTILINGUAL_ENCODER if are_foreign(questions) else ENGLISH_ENCODER,
         max_question_length=64,
         max_regions=None,
+        min_answer_count=1,
         holdout=_held_out_share(len(questions), images),
         start_from_frequencies=True,
         final_fit=True,
-        folds=10,
+        folds=5,
         question_only=True,
         stop_early=True,
         rehearsal=32,
     )
 
 
-def gentler(recipe: Recipe, questions: int) -> Recipe:
-    """For a model that starts as its grounder, which a few labels should move only a little."""
-    return replace(
-        recipe, epochs=min(recipe.epochs, 10), learning_rate=recipe.learning_rate * min(max(questions / 2000, 0.15), 1)
-    )
-
-
-def choose_recipe(
-    name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1, preset: str = "fast"
-) -> Recipe:
-    is_large = len(questions) >= LARGE_DATA_QUESTIONS
-    name = name or (PAPER if is_large else SMALL_DATA)
-    check_choice(name, [SMALL_DATA, PAPER, *PAPER_RECIPES], "recipe")
+def choose_recipe(name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1) -> Recipe:
+    check_choice(name := name or SMALL_DATA, [SMALL_DATA, PAPER, *PAPER_RECIPES], "recipe")
     model = model or (PAPER_RECIPES[name].model if name in PAPER_RECIPES else "mcan")
     check_choice(model, FAMILIES, "model")
     if name == SMALL_DATA:
-        recipe = small_data_recipe(model, questions, images, PRESETS[preset])
+        recipe = small_data_recipe(model, questions, images)
     else:
         paper = FAMILIES[model].paper if name == PAPER else name
         recipe = PAPER_RECIPES[paper] if isinstance(paper, str) else paper
         if name != PAPER and FAMILIES[recipe.model].paper != FAMILIES[model].paper:
             raise InputError(f"The recipe {name} is for {recipe.model}, not {model}. Try --recipe {PAPER}.")
-    config = recipe.config | FAMILIES[model].variant
-    return replace(recipe, model=model, config=config, min_answer_count=PAPER_MIN_COUNT if is_large else 1)
+        recipe = replace(recipe, min_answer_count=min(1 + len(questions) // QUESTIONS_PER_COUNT, PAPER_MIN_COUNT))
+    return replace(recipe, model=model, config=recipe.config | FAMILIES[model].variant)

@@ -1,33 +1,26 @@
-"""Some of a model's training data, saved beside it so that corrections need not erase what it has learnt."""
+"""Rehearsal: while a model learns new questions, it is held to its own earlier scores on old ones."""
 
 import random
 from collections import ChainMap
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from ..answering.answerer import Answerer
-from ..evaluation.calibration import MIN_QUESTIONS
-from ..evaluation.summary import Outcome, percent
-from ..features.grounding import reading_key
 from ..features.joining import Questions
 from ..features.opening import parts_of
-from ..features.store import HEADER, ArrayStore, FeatureStore, Origin
+from ..features.store import FeatureStore, Origin
 from ..processing.regions import Regions
 from ..questions.references import References
 from ..saving.private import REPLAY, find_private
 from ..support.errors import reading
 from ..support.files import StrPath, read_json, write_json
-from ..support.runtime import logger
-from .recipe import Recipe
 
-KEPT_COLUMNS = ("question", "answer", "answers", "choices", "labelled_by")
 QUESTION_BYTES = 2000
-KEPT_SCORES = 20
 NEW_SHARE = 0.2  # of an epoch, at least
-EXAMPLES_SEEN, FEWEST_EPOCHS = 16_000, 3
+MADE_UP, MADE_UP_PICTURES = 1000, 250
+OPENINGS = ("what is the", "what color is the", "is there a", "is the", "is this", "how many", "where is the", "which")
 
 
 def remember(questions: Questions, megabytes: float, private: Path) -> None:
@@ -46,77 +39,56 @@ def remember(questions: Questions, megabytes: float, private: Path) -> None:
         kept[content] = regions
     if not (rows := sorted(row for content in kept for row in asked[content])):
         return
-    folder, part = private / REPLAY, questions.select(rows)
-    columns = {name: part.columns[name] for name in KEPT_COLUMNS if name in part.columns}
-    columns["image_id"] = [f"remembered {contents[row]}" for row in rows]
-    columns["answer_scores"] = [getattr(answers, "scores", None) for answers in part.columns["answers"]]
-    store = FeatureStore.create(folder / "regions", first.encoder)
+    store = FeatureStore.create(private / REPLAY / "regions", first.encoder)
     store.add((f"remembered {content}", regions, Origin(content)) for content, regions in kept.items())
-    if (readings := part.readings) is not None:
-        pairs = zip(columns["image_id"], part.columns["image_id"], columns["question"], strict=True)
-        ArrayStore.create(folder / "readings").add(
-            (reading_key(new, text), readings[reading_key(old, text)], None) for new, old, text in pairs
-        )
-    write_json(
-        folder / "questions.json", {"format_version": 1, "out_of": len(questions), "columns": columns}, indent=None
-    )
+    columns = {"question": [questions.columns["question"][row] for row in rows]}
+    columns["image_id"] = [f"remembered {contents[row]}" for row in rows]
+    write_json(private / REPLAY / "questions.json", {"format_version": 2, "columns": columns}, indent=None)
 
 
-@dataclass
-class Rehearsal:
-    """The remembered questions, less those that the new data answers anew."""
+def remembered(model: StrPath) -> Questions | None:
+    if not (folder := find_private(model, REPLAY)) or not (folder / "questions.json").exists():
+        return None
+    with reading(folder):
+        columns = read_json(folder / "questions.json")["columns"]
+        return _unanswered(columns["question"], columns["image_id"], FeatureStore(folder / "regions"))
 
-    old: Questions
 
-    @classmethod
-    def of(cls, model: StrPath, new: Questions) -> Self | None:
-        """None if nothing was saved, or if the new data is no smaller than the old and so no mere correction."""
-        if not (folder := find_private(model, REPLAY)) or not (folder / "questions.json").exists():
-            logger.warning(f"{model} has no questions to rehearse. To keep what it has learnt, give its old data too.")
-            return None
-        with reading(folder):
-            saved = read_json(folder / "questions.json")
-            columns = saved["columns"]
-            columns["answers"] = list(map(References.of, columns["answers"], columns.pop("answer_scores")))
-            readings = ArrayStore(folder / "readings") if (folder / "readings" / HEADER).exists() else None
-            old = Questions(
-                columns | {"row": list(range(len(columns["question"])))}, FeatureStore(folder / "regions"), readings
-            )
-        rows = (~np.isin(old.text_hashes, new.text_hashes)).nonzero()[0].tolist()
-        if not rows or len(new) >= saved["out_of"] or (readings is None) != (new.readings is None):
-            return None
-        logger.info(f"Rehearsing {len(rows):,} of its {saved['out_of']:,} old questions. --set rehearsal=0 does not.")
-        return cls(old.select(rows))
+def _unanswered(texts: list[str], keys: list[str], regions: Any) -> Questions:
+    return Questions({"question": texts, "image_id": keys, "answers": [References()] * len(texts)}, regions)
 
-    def added_to(self, new: Questions) -> Questions:
-        parts = (new, self.old)
-        columns = {
-            name: [cell for one in parts for cell in one.columns.get(name) or [None] * len(one)]
-            for name in (*KEPT_COLUMNS, "image_id", "row")
-        }
-        readings: Any = None if new.readings is None else ChainMap(new.readings, self.old.readings)  # type: ignore[arg-type]
-        return Questions(columns, ChainMap(*parts_of(new.regions), self.old.regions), readings)  # type: ignore[arg-type]
 
-    def as_answered_by(self, answerer: Answerer) -> Self:
-        """With the model's own scores in the labels' place, so that these questions only hold it where it is."""
-        answers = [
-            References.of([one["answer"] for one in best], [one["score"] for one in best])
-            for best in answerer.answers(self.old, KEPT_SCORES)
-        ]
-        return type(self)(replace(self.old, columns=self.old.columns | {"answers": answers}))
+def made_up(model: Any, tokenizer: Any, new: Questions) -> Questions:
+    """Pseudo-rehearsal (Robins 1995): the new questions and random ones, about the new pictures and random regions."""
+    draw, config, first = np.random.default_rng(0), model.config, new.first_regions()
+    if config.text_encoder_config is None:  # its word list is what it was asked
+        starts = words = sorted(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens)
+    else:
+        starts = list(OPENINGS)
+        words = [one for index, one in enumerate(config.answers) if not model.mix or model.mix.network_weights[index]]
+    texts = [" ".join([draw.choice(starts), *draw.choice(words, draw.integers(1, 4))]) + "?" for _ in range(MADE_UP)]
+    keys, regions = draw.choice(new.columns["image_id"], MADE_UP).tolist(), {}
+    if config.standardize_features and model.model.image_blocks is None:  # it knows what its regions were like
+        mean, std = (one.cpu().numpy() for one in (model.model.standardizer.mean, model.model.standardizer.std))
+        noise = sum(draw.standard_normal((MADE_UP_PICTURES, rows, len(mean))) for rows in (1, len(first.features)))
+        regions = {f"made up {n}": replace(first, features=one) for n, one in enumerate(mean + std * noise / 2**0.5)}
+        keys[: MADE_UP // 2] = draw.choice(list(regions), MADE_UP // 2).tolist()
+        texts[: MADE_UP // 4] = draw.choice(new.columns["question"], MADE_UP // 4).tolist()
+    texts[-MADE_UP // 4 :] = draw.choice(new.columns["question"], MADE_UP // 4).tolist()
+    asked = set(zip(new.columns["image_id"], new.columns["question"], strict=True))
+    rows = [row for row, pair in enumerate(zip(keys, texts, strict=True)) if pair not in asked]
+    return _unanswered(texts, keys, regions).select(rows)
 
-    def mixed_into(self, new: Questions) -> Questions:
-        repeats = int(NEW_SHARE / (1 - NEW_SHARE) * len(self.old) / len(new))
-        return self.added_to(new.select(list(range(len(new))) * max(repeats, 1)))
 
-    def fit_recipe(self, recipe: Recipe, changes: dict[str, Any], new: Questions) -> Recipe:
-        """A short run, with no further fits for a verdict that a few corrections could not support."""
-        epochs = min(recipe.epochs, max(round(EXAMPLES_SEEN / len(self.mixed_into(new))), FEWEST_EPOCHS))
-        wanted: dict[str, Any] = {"epochs": epochs}
-        wanted |= {"folds": 1, "question_only": False} if len(new) < MIN_QUESTIONS else {}
-        return replace(recipe, **{name: value for name, value in wanted.items() if name not in changes})
+def repeats(old: int, new: int) -> int:
+    return max(int(NEW_SHARE / (1 - NEW_SHARE) * old / new), 1)
 
-    def scores(self, answerer: Answerer, new: Questions) -> dict[str, float]:
-        """Both parts are trained on, so these say what was kept and learnt, and nothing of new pictures."""
-        parts = {"old": self.old, "new": new}
-        return {name: percent(Outcome.of(answerer, part).scores) for name, part in parts.items()}
+
+def joined(new: Questions, old: Questions | None, times: int = 1) -> Questions:
+    """The new questions so many `times`, and then the old, which have no answers."""
+    if not old:
+        return new
+    columns = {
+        name: cells * times + (old.columns.get(name) or [None] * len(old)) for name, cells in new.columns.items()
+    }
+    return Questions(columns, ChainMap(*parts_of(new.regions), old.regions), new.sources)  # type: ignore[arg-type]

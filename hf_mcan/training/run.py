@@ -1,13 +1,14 @@
-"""`train`: reads the data, fits, scores, calibrates and saves."""
+"""`train`: read, resolve, encode, split, build, fit, mix, score, save."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
+from ..evaluation.plots import plot_curves
 from ..features.joining import DataOptions, QuestionReader, Questions
 from ..processing.encoder import ImageEncoder
 from ..saving.fingerprints import Fingerprints, overlap_of
@@ -21,14 +22,15 @@ from ..support.files import StrPath, write_json
 from ..support.outputs import claimed
 from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .building import grown_model, new_model
-from .choosing import Parent, Wishes, choose_encoder
+from .choosing import Options, choose_encoder, choose_grounder, resolve
+from .fitting import Fitter, Validated
 from .holdout import Fold, hold_out
-from .plots import plot_curves
+from .parent import Parent
 from .recipe import NO_ENCODER, Recipe
-from .rehearsal import Rehearsal, remember
+from .rehearsal import remember
 from .run_folder import RunFolder
-from .stages import fit_stages
-from .teaching import warn_if_taught_by, without_overruled
+from .teaching import without_overruled
+from .validation import score
 
 
 def train(
@@ -66,7 +68,7 @@ def train(
         group_by: Hold out by this column, such as a patient, and not by image.
         model: The family; `mcan` by default.
         from_model: A saved model to fine-tune. With `model`, a variant of its family starts from its weights.
-        recipe: `small-data`, `paper`, or a paper's recipe by name. By default, the size of the data decides.
+        recipe: `small-data`, `paper`, or a paper's recipe by name. By default `small-data`.
         encoder, grid, image_size: The image encoder; see `ImageEncoder.from_name`.
         text_encoder: A pretrained question encoder, or "none" for word vectors.
         glove: A GloVe file that starts the word vectors.
@@ -78,90 +80,87 @@ def train(
     """
     device = choose_device(device)
     precision = training_precision(device)
+    words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
+    flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
+    changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
+    if from_model and any(option is not None for option in (encoder, grid, image_size, text_encoder, glove)):
+        raise InputError(f"With --from, the encoders are those of {from_model}. Leave out their flags.")
     with claimed(output):
-        folder = RunFolder(output, resume, overwrite)
-        parent = Parent.load(from_model) if from_model else None
-        if parent and any(option is not None for option in (encoder, grid, image_size, text_encoder, glove)):
-            raise InputError(f"With --from, the encoders are those of {from_model}. Leave out their flags.")
+        folder, parent = RunFolder(output, resume, overwrite), Parent.load(from_model) if from_model else None
         reader = QuestionReader(data_options, parent.model.config.visual_feat_dim if parent else None)
         if not folder.is_finished:
             check_replaceable(output, reader.inputs(data, eval, glove) + model_files(from_model))
-
         examples, eval_examples, data = reader.training_examples(data, eval, eval_split, group_by)
-        eval = data if eval is None and eval_examples is not None else eval
 
-        words = str(text_encoder) if text_encoder else NO_ENCODER if glove else None
-        flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "text_encoder": words}
-        changes = {name: value for name, value in flags.items() if value is not None} | dict(settings or {})
-        wishes = Wishes(examples, reader, folder.earlier_plan(), parent, recipe, model, preset, encoder, glove, changes)
-        image_encoder = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
-        likely, image_encoder, grounder = wishes.announce(image_encoder, eval is not None, device)
+        pinned = parent.processor.encoder if parent else choose_encoder(reader, encoder, grid, image_size)
+        options = Options(recipe, model, preset, encoder, glove, changes)
+        chosen = resolve(options, examples, pinned, reader.features, parent, folder.earlier_plan())
+        if pinned and not parent and reader.features is None:
+            pinned = pinned.with_tuned_blocks(chosen.tuned_blocks).in_half(chosen.half_encoders)
+        pinned, grounder = pinned and pinned.to(device), choose_grounder(chosen, device)
 
-        questions = without_overruled(reader.join(examples, image_encoder, grounder))
-        warn_if_taught_by(likely.grounder, questions)
-        rehearsal = Rehearsal.of(from_model, questions) if from_model and likely.rehearsal else None
-        has_grid = bool(image_encoder.grid if image_encoder else questions.first_regions().grid)
-        sized_to = rehearsal.mixed_into(questions) if rehearsal else questions
-        chosen = wishes.recipe_for(
-            sized_to.columns["question"], len(set(sized_to.columns["image_id"])), image_encoder, has_grid
-        )
-        chosen = rehearsal.fit_recipe(chosen, changes, questions) if rehearsal else chosen
-        _check_region_limit(chosen, questions, image_encoder)
-
+        questions = without_overruled(reader.join(examples, pinned))
+        _check_region_limit(chosen, questions, pinned)
         inherited = parent.fingerprints if parent else Fingerprints(is_complete=True)
-        of_all = inherited.adding(questions)  # first, so that the parts inherit the hashes
+        inherited.adding(questions)  # first, so that the folds inherit the hashes
         if eval_examples is None:
             folds = hold_out(questions, chosen.holdout, group_by, chosen.folds if chosen.final_fit else 1)
         else:
-            folds = [Fold(questions, reader.join(eval_examples, image_encoder, grounder))]
+            folds = [Fold(questions, reader.join(eval_examples, pinned))]
+        scored_data = None if eval_examples is None else public_names(data if eval is None else eval)
         del examples, eval_examples
-        scored = [(inherited.adding(training), validation) for training, validation in folds if validation]
-        overlap = overlap_of(scored)
-        if 2 * (overlap["seen_in_training"] or 0) > sum(len(validation) for _, validation in scored):
-            chosen = replace(chosen, calibrate=False)  # it would learn that it is always right
-        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed) | {"preset": wishes.preset})
+        overlap = overlap_of([(inherited.adding(training), held) for training, held in folds if held])
+        folder.start(_plan(chosen, questions, folds[0].validation, parent, glove, seed))
         if folder.is_finished:
             return folder.record()
 
-        before = (
-            rehearsal.scores(Answerer(parent.model.to(device), parent.processor), questions)
-            if parent and rehearsal
-            else None
-        )
         if parent:
-            blueprint = grown_model(parent.model, parent.processor, chosen, questions)
+            parts = grown_model(parent.model, parent.processor.to(device), chosen, questions)
         else:
-            blueprint = new_model(chosen, questions, image_encoder, grounder, glove)
-        answerer, results = fit_stages(blueprint, chosen, questions, folds, folder.checkpoints, seed, device, rehearsal)
-        if rehearsal and before:
-            results["rehearsal"] = {"before": before, "after": rehearsal.scores(answerer, questions)}
+            parts = new_model(chosen, questions, pinned, glove)
+        rehearsed = parent.to_rehearse(questions) if parent and chosen.rehearsal else None
+        fitter = Fitter(parts, chosen, folder.checkpoints, seed, device, rehearsed)
+        # On repeats of its training questions, a model would learn that it is always right.
+        is_new = 2 * (overlap["seen_in_training"] or 0) <= sum(len(held or ()) for _, held in folds)
+        learns = chosen.calibrate and chosen.epochs > 0 and is_new
+        validated = fitter.cross_validate(questions, folds, grounder, learns)
+        scores = score(validated.mixed, fitter.baselines(validated))
+        answerer, trained_on = fitter.final(validated)
 
-        _sort_words(answerer, results)
-        pretrained_words = None if chosen.text_encoder == NO_ENCODER else folder.plan["text_encoder"]
-        trained_on = questions if results["refitted"] else folds[0].training
-        history = History(
-            plan=folder.plan,
-            data=public_names(data),
-            questions=len(trained_on),
-            parameters=answerer.model.num_parameters(only_trainable=True),
-            fine_tuned=parent is not None,
-            weights=weights_digest(answerer.model),
-            scored_data=None if eval is None else public_names(eval),
-            ancestors=parent.lineage if parent else [],
-            question_encoder=parent.question_encoder if parent else pretrained_words,
-            teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(parent.teachers if parent else {})),
-            device=device.type,
-            precision=precision,
-            **results | {"scores": results["scores"] and results["scores"] | overlap},
-        )
+        weights, answerer.processor = with_sorted_words(answerer.model, answerer.processor, is_trained=True)
+        answerer.model.load_state_dict(weights)
+        scores = scores and scores | overlap | {"calibrated": learns, "folds": len(folds)}
+        facts = {"data": public_names(data), "scored_data": scored_data, "scores": scores, "precision": precision}
+        history = _history(answerer.model, folder.plan, validated, trained_on, parent, **facts)
         if is_main_process():
-            remembered = rehearsal.added_to(trained_on) if rehearsal else trained_on
-            _save(
-                answerer, history, of_all if history.refitted else inherited.adding(trained_on), remembered, folder.path
-            )
+            kept = parent.to_remember(trained_on, rehearsed) if parent else trained_on
+            save(answerer, history, inherited.adding(trained_on), kept, folder.path)
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
+
+
+def _history(
+    model: Any, plan: dict[str, Any], validated: Validated, trained_on: Questions, parent: Parent | None, **facts: Any
+) -> History:
+    digest, earlier = weights_digest(model), parent and parent.history
+    words = None if plan["text_encoder"] == NO_ENCODER else plan["text_encoder"]
+    return History(
+        plan=plan,
+        questions=len(trained_on),
+        parameters=model.num_parameters(only_trainable=True),
+        fine_tuned=parent is not None,
+        refitted=validated.refits,
+        weights=digest,
+        scored_weights=digest if facts["scores"] and not validated.refits else None,
+        ancestors=parent.lineage if parent else [],
+        question_encoder=earlier.question_encoder if earlier else words,
+        teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(earlier.teachers if earlier else {})),
+        device=model.device.type,
+        history=validated.log,
+        stopped_after=validated.stopped_after,
+        **facts,
+    )
 
 
 def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:
@@ -196,19 +195,13 @@ def _plan(
     }
 
 
-def _sort_words(answerer: Answerer, results: dict[str, Any]) -> None:
-    """The model answers as before, so a score that was its own still is."""
-    is_scored = results["scored_weights"] == weights_digest(answerer.model)
-    weights, answerer.processor = with_sorted_words(answerer.model, answerer.processor, is_trained=True)
-    answerer.model.load_state_dict(weights)
-    if is_scored:
-        results["scored_weights"] = weights_digest(answerer.model)
-
-
-def _save(answerer: Answerer, history: History, fingerprints: Fingerprints, replayed: Questions, output: Path) -> None:
+def save(
+    answerer: Answerer, history: History, fingerprints: Fingerprints, replayed: Questions | None, output: Path
+) -> None:
     def write_private(folder: Path) -> None:
         fingerprints.save(folder)
-        remember(replayed, history.plan["rehearsal"], folder)
+        if replayed:
+            remember(replayed, history.plan["rehearsal"], folder)
 
     with saving_model(answerer.model, answerer.processor, history, output) as draft:
         save_private(output, str(history.weights), write_private)

@@ -11,7 +11,9 @@ from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import holds_files
 from ..support.runtime import is_main_process, wait_for_everyone
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WHOLE_MARK = "whole"
+STAGES = ("first", "final", "shortened", "fold-*", "blind-*", "people-*")
 
 
 def check_same_plan(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
@@ -36,6 +38,8 @@ class RunFolder:
                 f"{output} is not empty. Choose another folder, go on with an unfinished run with --resume, or "
                 "replace the model with --overwrite."
             )
+        if not self.is_finished and not self._plan_file.exists() and (theirs := self._stages()):
+            raise InputError(f"{theirs[0]} is not from a run of hf_mcan, which needs its name. Choose another folder.")
 
     def earlier_plan(self) -> dict[str, Any]:
         """The plan of the run that this one goes on with, or nothing."""
@@ -48,27 +52,37 @@ class RunFolder:
         """Record what this run is or, on resuming, refuse to go on as another."""
         plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
         wait_for_everyone()
-        if self.is_finished:
-            check_same_plan(public_plan(self.earlier_plan()), public_plan(plan), self.path)
-        elif self._goes_on:
-            check_same_plan(self.earlier_plan(), plan, self.path)
-        elif is_main_process():
-            self.discard_checkpoints()
+        earlier = {name: value for name, value in self.earlier_plan().items() if name != "format_version"}
+        comparable = public_plan if self.is_finished else dict  # a finished run's record names no local file
+        check_same_plan(comparable(earlier), comparable(plan), self.path)
+        restarts = not self._goes_on or (self._is_outdated() and not self.is_finished)
+        wait_for_everyone()
+        if restarts and is_main_process():
+            self.discard_checkpoints(keep_plan=True)
             write_json(self._plan_file, plan)
         self.plan = plan
         wait_for_everyone()
 
+    def _is_outdated(self) -> bool:
+        """Format 1 trained a grounded or fine-tuned network in another way, so only the plan of such a run is kept."""
+        plan = self.earlier_plan()
+        return plan.get("format_version", 1) == 1 and bool(
+            plan.get("grounder", "none") != "none" or plan.get("from_model")
+        )
+
     def record(self) -> dict[str, Any]:
         return read_json(self.path / RECORD)
 
-    def discard_checkpoints(self) -> None:
-        # The plan goes first: whatever a kill leaves without it is never resumed from.
-        self._plan_file.unlink(missing_ok=True)
-        for stage in [
-            folder
-            for name in ("first", "final", "shortened", "fold-*", "blind-*")
-            for folder in self.checkpoints.glob(name)
-        ]:
+    def discard_checkpoints(self, keep_plan: bool = False) -> None:
+        """The plan goes last, since it is what shows that the folders beside it are ours."""
+        for stage in self._stages():
+            for mark in stage.glob(f"checkpoint-*/{WHOLE_MARK}"):
+                mark.unlink()
             shutil.rmtree(stage, ignore_errors=True)
+        if not keep_plan:
+            self._plan_file.unlink(missing_ok=True)
         if self.checkpoints.is_dir() and not holds_files(self.checkpoints):
             shutil.rmtree(self.checkpoints)
+
+    def _stages(self) -> list[Path]:
+        return [folder for name in STAGES for folder in self.checkpoints.glob(name)]

@@ -10,18 +10,16 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
 from ..models.answer_text import NEED_TEXT_TOWER
-from ..models.modeling_vqa import VQAForAnswering
-from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES, family_of
+from .parent import Parent
 from .recipe import NO_ENCODER, Recipe
 from .recipes import SMALL_DATA, small_data_rate
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
-# These follow from the data, the encoders or the calibration.
+# These follow from the data, the encoders or the held-out questions.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"logit_scale", "logit_shift", "logit_knee", "image_blocks_config", "whole_by_box", "grounded_dim"}
-DERIVED_FIELDS |= {"grounder_share"}
+DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder"}
 
 
 def config_fields(model: str) -> list[str]:
@@ -47,7 +45,7 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
 
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """Change fields of the recipe and of its model's config, by name."""
-    own = [one.name for one in dataclasses.fields(Recipe) if one.name not in ("name", "model", "config")]
+    own = [one.name for one in dataclasses.fields(Recipe) if one.name not in ("name", "model", "config", "preset")]
     for name in settings:
         if name in DERIVED_FIELDS | {"num_labels"}:
             raise InputError(f"{name} follows from the data and the encoders, and cannot be set.")
@@ -109,10 +107,9 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
 
-def fine_tuning_recipe(
-    recipe: Recipe, changes: dict[str, Any], old: VQAForAnswering, processor: MCANProcessor
-) -> Recipe:
+def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], parent: Parent) -> Recipe:
     """For a saved model, whose config and processor stand."""
+    old, processor = parent.model, parent.processor
     family, tuned_blocks = FAMILIES[recipe.model], processor.encoder.tuned_blocks if processor.encoder else 0
     if changes.keys() & {"text_encoder", "grounder"} or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
         raise InputError("With --from, the text encoder, the grounder and the tuned blocks are the saved model's.")
@@ -123,7 +120,7 @@ def fine_tuning_recipe(
         "max_regions": processor.max_regions,
     }
     config = {} if recipe.model == family_of(old) else family.variant
-    recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, **limits)
+    recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, folds=1, question_only=False, **limits)
     if recipe.name == SMALL_DATA:
         width = getattr(old.config, "hidden_size", old.model.output_size)
         rate = small_data_rate(recipe.model, width, getattr(old.config, "num_hidden_layers", 1))

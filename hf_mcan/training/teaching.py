@@ -3,12 +3,9 @@
 import numpy as np
 
 from ..features.joining import Questions
-from ..questions.answer_list import is_open_ended
-from ..saving.history import public_names
 from ..support.runtime import logger
 
 MOST_REPEATS = 20
-ENOUGH_ALONE = 100  # people's open answers, from which a grounder's own rows were measured to do harm
 
 
 def without_overruled(questions: Questions) -> Questions:
@@ -20,16 +17,8 @@ def without_overruled(questions: Questions) -> Questions:
     return questions.select(kept.nonzero()[0].tolist())
 
 
-def warn_if_taught_by(grounder: str, questions: Questions) -> None:
-    """The model has its grounder's knowledge already, so those rows only hold it to the grounder's habits."""
-    if not (own := list(questions.teachers).count(name := public_names(grounder)[0])):
-        return
-    people = questions.select((~questions.is_taught).nonzero()[0].tolist())
-    if len(people) >= ENOUGH_ALONE and is_open_ended(people.columns["answer"], people.choices):
-        logger.warning(
-            f"{own:,} answers come from {name}, which is also this model's grounder. "
-            f"It is likely to do better on the {len(people):,} that people gave, without them."
-        )
+def people_alone(questions: Questions) -> Questions:
+    return questions.select((~questions.is_taught).nonzero()[0].tolist())
 
 
 def with_people_repeated(questions: Questions) -> Questions:

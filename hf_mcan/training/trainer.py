@@ -1,12 +1,15 @@
 """`Trainer`, set up from a recipe."""
 
+import copy
 import multiprocessing
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
@@ -14,6 +17,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
+from ..features.grounding import grounder_scores, score_key
 from ..features.joining import Questions
 from ..support.devices import training_precision, within_memory
 from ..support.errors import USER_ERRORS, InputError
@@ -22,20 +26,22 @@ from ..support.runtime import PATIENCE, agreed, process_count, progress
 from .checkpoints import WholeCheckpoints, last_whole_checkpoint
 from .optimization import loss_scale, make_optimizer, make_schedule
 from .recipe import Recipe
+from .rehearsal import joined, repeats
 from .stopping import StopAfterPeak
 
 # Any other way of starting a worker imports the user's script again, which then needs a `__main__` guard.
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 GPU_WORKERS = 4
+LOGIT_PENALTY = 0.1  # as in dark experience replay (Buzzega et al. 2020)
 SHORT_RUN_QUESTIONS = 50_000
 
 
 class VQATrainer(Trainer):
     control: Any
 
-    def __init__(self, *args: Any, accuracy: Callable[[], float], **kwargs: Any) -> None:
+    def __init__(self, *args: Any, accuracy: Callable[[], float], parent: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.accuracy = accuracy
+        self.accuracy, self.parent = accuracy, parent
         self.first_bad_step = torch.tensor(0, device=self.args.device)
         if rank := self.args.process_index:  # or every process would draw the same dropout and noise
             torch.manual_seed(hash((self.args.seed, rank)) % 2**32)
@@ -46,6 +52,22 @@ class VQATrainer(Trainer):
         """Whole batches only, so that neither the processes nor the accumulation steps change what a step sees."""
         batch = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         return RandomSampler(self.train_dataset, num_samples=len(self.train_dataset) // batch * batch)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+        """A rehearsed question's targets are the parent's scores, under the same dropout and noise."""
+        if self.parent is None:
+            return super().compute_loss(model, inputs, return_outputs, **kwargs)
+        device = self.args.device
+        with torch.no_grad(), torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+            before = self.parent(**inputs | {"labels": None}).logits
+        labels = inputs.get("labels", torch.zeros_like(before))
+        is_old = ~labels.any(1, keepdim=True)
+        inputs = inputs | {"labels": torch.where(is_old, self.parent.scores(before), labels)}
+        loss, output = super().compute_loss(model, inputs, True, **kwargs)
+        if self.parent.config.has_grounder:  # which may favour any answer on a new picture, so every logit matters
+            moved = (output.logits - before) * is_old * (self.parent.mix.network_weights != 0)
+            loss = loss + LOGIT_PENALTY * moved.square().sum(1).mean() / self.args.gradient_accumulation_steps
+        return loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -97,12 +119,20 @@ class ProgressBar(TrainerCallback):
 
 
 def fit(
-    answerer: Answerer, recipe: Recipe, questions: Questions, validation: Questions | None, folder: Path, seed: int
+    answerer: Answerer,
+    recipe: Recipe,
+    questions: Questions,
+    validation: Questions | None,
+    folder: Path,
+    seed: int,
+    rehearsed: Questions | None = None,
 ) -> list[dict[str, float]]:
     """Train the model in place on its device, from the last checkpoint in `folder` if it has one. Returns the log."""
     if recipe.epochs == 0:
         return []
     model, pieces = answerer.model, process_count() * recipe.accumulation_steps
+    grounded = _grounder_scores(answerer, questions, rehearsed)
+    questions = joined(questions, rehearsed, repeats(len(rehearsed or ()), len(questions)))
     if recipe.batch_size % pieces or len(questions) < pieces:
         raise InputError(
             f"A batch of {min(recipe.batch_size, len(questions))} cannot be split evenly over {process_count()} "
@@ -115,7 +145,7 @@ def fit(
         model,
         _arguments(model, recipe, len(questions), validation is not None, folder, seed),
         data_collator=VQACollator(
-            answerer.processor, model.config, questions.regions, answerer.text_states, readings=questions.readings
+            answerer.processor, model.config, questions.regions, answerer.text_states, grounded=grounded
         ),
         train_dataset=questions,
         eval_dataset=validation,
@@ -125,6 +155,7 @@ def fit(
             bar,
             *([StopAfterPeak(len(validation))] if validation and recipe.stop_early else []),
         ],
+        parent=copy.deepcopy(model, _frozen_words(model)).train() if rehearsed else None,
         accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
     )
     trainer.remove_callback(PrinterCallback)
@@ -135,6 +166,19 @@ def fit(
     for wrapper in ("forward", "_original_forward"):
         model.__dict__.pop(wrapper, None)
     return trainer.state.log_history
+
+
+def _frozen_words(model: Any) -> dict[int, Any]:
+    return {id(model.model.words): model.model.words} if model.config.freeze_words else {}
+
+
+def _grounder_scores(answerer: Answerer, questions: Questions, rehearsed: Questions | None) -> Any:
+    """A rehearsed question has no picture, so there all the answers are alike."""
+    if (scores := grounder_scores(answerer.processor, questions)) is None or not rehearsed:
+        return scores
+    even = np.zeros((1, answerer.model.config.num_labels), np.float16)
+    pairs = zip(rehearsed.columns["image_id"], rehearsed.columns["question"], strict=True)
+    return ChainMap(scores, {score_key(*pair, None): even for pair in pairs})  # type: ignore[arg-type]
 
 
 def _arguments(model: Any, recipe: Recipe, questions: int, validates: bool, folder: Path, seed: int) -> Any:

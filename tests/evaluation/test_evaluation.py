@@ -11,8 +11,8 @@ from transformers import pipeline
 
 import hf_mcan
 from hf_mcan import InputError
-from hf_mcan.evaluation.calibration import fit_calibration
-from hf_mcan.models.layers import bent
+from hf_mcan.models.mix import Mix
+from hf_mcan.training.mixing import Calibration, HeldOut
 
 COLOUR = "What colour is it?"
 
@@ -61,26 +61,19 @@ def test_ten_answers_get_the_named_vqa_score(trained, table, variant, accuracy):
 
 
 def test_training_data_and_cut_questions_are_reported(trained, shapes, table, caplog):
-    assert hf_mcan.evaluate(trained, shapes / "train.csv")["seen_in_training"] == 64
+    assert hf_mcan.evaluate(trained, shapes / "train.csv")["seen_in_training"] == 56
     with pytest.warns(UserWarning, match="cut short"):
         hf_mcan.predict(trained, table({"question": "red " * 70}))
     assert "was trained on" in caplog.text and "1 questions are over 64 tokens" in caplog.text
 
 
-@pytest.mark.parametrize("sigmoid", [True, False])
-def test_calibration_recovers_a_known_overconfidence(sigmoid):
-    logits = 2 * torch.randn(4000, 5)
-    truth = logits.amax(1).sigmoid() if sigmoid else logits.softmax(1).amax(1)
-    assert fit_calibration(3 * logits, torch.bernoulli(truth), sigmoid) == pytest.approx(
-        (1 / 3, 0, None), abs=0.26 if sigmoid else 0.04
-    )
-
-
-def test_calibration_follows_an_accuracy_that_levels_off():
-    logits = 4 * torch.randn(4000, 1)
-    truth = 0.7 * logits.sigmoid()[:, 0]
-    scale, shift, knee = fit_calibration(logits, torch.bernoulli(truth), sigmoid=True)
-    assert (bent(logits * scale + shift, knee).sigmoid()[:, 0] - truth).abs().mean() < 0.03
+@pytest.mark.parametrize("is_softmax", [True, False])
+def test_calibration_recovers_a_known_overconfidence(is_softmax):
+    logits, everywhere = 2 * torch.randn(4000, 5), torch.ones(4000, 5, dtype=torch.bool)
+    targets = torch.bernoulli(logits.softmax(1) if is_softmax else logits.sigmoid())
+    held = HeldOut(3 * logits, None, everywhere, targets, everywhere[:, 0], torch.ones(5))
+    log_scale, shift = Calibration(list("abcde"), False, is_softmax, Mix(5, False)).fit([held], 4000)
+    assert (log_scale.exp(), shift) == (pytest.approx(1 / 3, abs=0.05), pytest.approx(0, abs=0.25))
 
 
 def test_training_calibrates_the_saved_model(tmp_path):
@@ -174,8 +167,8 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         ("model.safetensors", lambda content: content[:-100], "truncated"),
         (
             "config.json",
-            lambda content: content.replace(b'"format_version": 1', b'"format_version": 9'),
-            "version 9.*up to 1",
+            lambda content: content.replace(b'"format_version": 2', b'"format_version": 9'),
+            "version 9.*up to 2",
         ),
         (
             "config.json",
@@ -185,7 +178,7 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         ("config.json", lambda content: content.replace(b'"word_dim": 16', b'"word_dim": 8'), "16\\), not \\(.*8\\)"),
         (
             "tokenizer.json",
-            lambda content: content.replace(b'"what": 2,', b'"what": 2, "new": 7,'),
+            lambda content: content.replace(b'"what":', b'"new": 7, "what":'),
             "8 words, and its weights 7",
         ),
     ],

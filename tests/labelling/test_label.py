@@ -44,7 +44,7 @@ def test_two_commands_make_a_model_from_a_folder(trained, shapes, encoder, pictu
     assert status == 0 and "Agreement with the teacher" in out and "Accuracy" not in out
     assert hf.pipeline("vqa", model="student")(picture, COLOUR)[0]["answer"] == "red"
     card = Path("student/README.md").read_text()
-    assert "by the teacher model" in card and "Agreement with the teacher (%)" in card and "Accuracy (%)" not in card
+    assert "by an unnamed model" in card and "Agreement with the teacher (%)" in card and "Accuracy (%)" not in card
     [row, *_] = load_examples("a.csv")
     assert (
         row["labelled_by"] == "model:model"

@@ -103,11 +103,11 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(model):
 
 @pytest.mark.parametrize("head", [{"num_labels": 3}, {"id2label": {0: "a", 1: "b", 2: "c"}}])
 def test_a_new_head_inherits_nothing_of_the_old_answers(head, tmp_path):
-    tiny_model("mcan-pretrained", logit_scale=2, logit_shift=-1, logit_knee=1).save_pretrained(tmp_path)
+    tiny_model("mcan-pretrained", mix="softmax", has_grounder=True).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="no text vectors"):
         model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **head)
     config = model.config
-    assert (config.logit_scale, config.logit_shift, config.logit_knee) == (1, 0, None)
+    assert (config.mix, config.has_grounder) == (None, False)
     assert list(config.label2id) == list(config.id2label.values())
     model.train()(**random_batch(), labels=torch.tensor([0, 1, 2])).loss.backward()
     assert all(parameter.grad.any() for name, parameter in model.named_parameters() if not name.startswith("model."))
@@ -187,12 +187,3 @@ def test_a_lora_folder_is_a_model(trained, picture, tmp_path):
     best = adapted(**AutoProcessor.from_pretrained(trained)(picture, "Is it red?")).logits.sigmoid().max().item()
     scores = [hf_mcan.ask(model, picture, "Is it red?")[0]["score"] for model in (tmp_path, adapted, trained)]
     assert scores[:2] == pytest.approx([best] * 2, abs=1e-5) and scores[2] != pytest.approx(best, abs=1e-4)
-
-
-def test_a_knee_lowers_sure_scores_and_changes_neither_the_order_nor_the_loss():
-    model, batch = tiny_model("mcan-pretrained", logit_scale=200).eval(), random_batch()
-    straight = model(**batch, labels=torch.tensor([0, 1, 2]))
-    model.config.logit_knee = 0.5
-    bent = model(**batch, labels=torch.tensor([0, 1, 2]))
-    assert torch.equal(bent.logits.argsort(), straight.logits.argsort()) and bent.loss == straight.loss
-    assert bent.logits.max().item() == pytest.approx(0.5 + (straight.logits.max().item() - 0.5) / 10, abs=0.01)

@@ -32,11 +32,7 @@ def test_every_task_name_needs_no_trust_flag(trained, picture, task):
 
 def test_single_forms(vqa, picture):
     expected = vqa(picture, COLOUR)
-    assert (
-        vqa({"image": picture, "question": COLOUR})
-        == vqa(Image.open(picture), COLOUR, padding=True, truncation=True)
-        == expected
-    )
+    assert vqa({"image": picture, "question": COLOUR}) == vqa(Image.open(picture), COLOUR) == expected
     assert len(expected) == len(vqa(picture, COLOUR, top_k=99)) == 5
 
 

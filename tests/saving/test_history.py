@@ -74,7 +74,7 @@ def test_a_final_fit_does_not_take_the_first_fits_score_for_its_own(train):
     assert "a first fit's" in card.text and not card.data.eval_results
 
 
-@pytest.mark.parametrize(("final_fit", "seen"), [(False, 36), (True, 40)])
+@pytest.mark.parametrize(("final_fit", "seen"), [(False, 32), (True, 40)])
 def test_only_what_was_trained_on_counts_as_seen(train, final_fit, seen, tmp_path):
     train(rows(range(40)), settings={"final_fit": final_fit, "hidden_size": 8, "folds": 1})
     again = write_table(tmp_path / "again.csv", rows(range(40), "which  ONE"))
@@ -87,16 +87,16 @@ def test_answers_that_only_the_held_out_rows_give_are_not_covered(train):
     assert record["scores"]["answer_coverage"] == record["scores"]["accuracy"] == 0
 
 
-def test_a_verdict_on_few_questions_says_so(cli, tmp_path):
+def test_a_score_on_few_questions_says_so(cli, tmp_path):
     for key in range(180):
         np.save(tmp_path / f"{key}.npy", FEATURES[str(key)])
     write_table(tmp_path / "a.csv", rows(range(180)))
     printed = cli("train a.csv --features . --output model --text-encoder none --epochs 1 --set holdout=0.5")[1]
-    assert "only 180 questions" in printed and "did not calibrate" in printed and "score at least" not in printed
+    assert "only 180 questions" in printed and "score at least" not in printed
 
 
 @pytest.mark.parametrize("needs_picture", [True, False])
-def test_the_verdict_stands_beside_the_question_alone(train, needs_picture):
+def test_the_score_stands_beside_the_question_alone(train, needs_picture):
     table = [row | ({} if needs_picture else {"question": f"Say {row['answer']}"}) for row in rows(range(400))]
     record, card = train(table, epochs=3, settings={"hidden_size": 16, "holdout": 0.25})
     scores = record["scores"]
@@ -131,7 +131,7 @@ def test_a_fine_tuned_card_counts_all_its_data_and_names_nothing_local(train, te
     record, card = train(rows(range(30), "And now?"), "third", from_model=tmp_path / "second", **tuning)
     assert "40 questions from local data" in card.text and card.text.count("Started from") == 2
     assert not any(name in card.text + json.dumps(record) for name in (".csv", "my-bert"))
-    assert record["scores"]["on_known_pictures"] == 3 and not card.data.eval_results
+    assert record["scores"]["on_known_pictures"] == 6 and not card.data.eval_results
 
 
 def test_what_a_model_with_no_record_has_seen_is_not_guessed(train, tmp_path):

@@ -98,8 +98,7 @@ def test_no_output_overwrites_an_input(cli, line, shapes, trained, tmp_path):
     (tmp_path / "link.html").hardlink_to(tmp_path / "test.csv")
     before = contents(tmp_path)
     status, _, error = cli(line)
-    cause = "is not its output" if "--report images" in line else "is the data or the model"
-    assert status == 1 and cause in error and contents(tmp_path) == before
+    assert status == 1 and "is the data or the model" in error and contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(
@@ -152,9 +151,10 @@ def test_a_folder_belongs_to_one_run_at_a_time(task):
 def test_a_damaged_cache_is_rebuilt(trained, shapes, pattern, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path))
     expected = hf_mcan.predict(trained, shapes / "test.csv", scores=True)
-    [file] = tmp_path.rglob(pattern)
-    (cut := tmp_path / "cut").write_bytes(file.read_bytes()[:-10])
-    cut.replace(file)
+    assert len(files := list(tmp_path.rglob(pattern))) == 2  # of the regions, and of the thumbnails
+    for file in files:
+        (cut := tmp_path / "cut").write_bytes(file.read_bytes()[:-10])
+        cut.replace(file)
     assert hf_mcan.predict(trained, shapes / "test.csv", scores=True) == expected
 
 
@@ -176,3 +176,11 @@ def test_a_damaged_feature_file_can_be_skipped(task, tmp_path):
     record = hf_mcan.train(**task, skip_missing=True)
     assert record["questions"] + record["scores"]["questions"] == 46
     assert len(hf_mcan.extract(task["features"], tmp_path / "store", skip_missing=True)) == 23
+
+
+def test_a_users_own_checkpoints_are_not_taken_for_a_runs(tmp_path):
+    (mine := tmp_path / "model" / "checkpoints" / "final" / "weights.pt").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match="not from a run of hf_mcan"):
+        hf_mcan.train(**feature_task(tmp_path) | QUICK, output=tmp_path / "model", overwrite=True)
+    assert mine.read_text() == "mine"

@@ -20,7 +20,7 @@ def exported_logits(folder, batch):
 # An export takes seconds, so these are the fewest variants that reach every kind of recurrent layer and attention.
 @pytest.mark.parametrize("name", ["mcan-pretrained", "hiecoatt-parallel", "ban-counter", "dcn"])
 def test_onnx_matches_pytorch_at_other_shapes(name, tmp_path):
-    (model := tiny_model(name, logit_knee=0.1)).save_pretrained(tmp_path / "model")
+    (model := tiny_model(name, mix="softmax")).save_pretrained(tmp_path / "model")
     tiny_processor().save_pretrained(tmp_path / "model")
     hf_mcan.export(tmp_path / "model", tmp_path / "onnx")
     for sizes in (((6, 0, 16, 3), (13, 5, 0, 21)), ((1,), (1,))):
@@ -79,7 +79,3 @@ def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(grounded
     assert {"score": float(score), "answer": answer} == expected[0][0]
     assert Runner(folder)(jpeg, questions, top_k=2) == expected
     assert not any(str(ROOT).encode() in file.read_bytes() for file in folder.glob("*.onnx"))
-
-    inputs = vqa.processor(str(jpeg), questions)  # a program that knows of no grounder still gets answers
-    del inputs["grounded_feats"]
-    np.testing.assert_allclose(exported_logits(folder, inputs), vqa.model(**inputs).logits.detach(), atol=1e-4)

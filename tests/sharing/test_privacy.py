@@ -15,7 +15,7 @@ from transformers import pipeline
 import hf_mcan
 from hf_mcan.saving.words import with_sorted_words
 from hf_mcan.sharing.runner import Runner
-from hf_mcan.training.presets import PRESETS
+from hf_mcan.training.recipes import PRESETS
 
 OLD = ROOT / "tests" / "fixtures" / "format-1" / "trained"
 NAME, WORDS = "xnamex", ["xwordxzulu", "xwordxmike", "xwordxalfa"]

@@ -12,8 +12,8 @@ import torch
 from helpers import ROOT, WIDTH, feature_task, random_batch, tiny_model, write_table
 
 import hf_mcan
+from hf_mcan.evaluation.comparison_tables import summary_rows
 from hf_mcan.training import comparison
-from hf_mcan.training.comparison_tables import summary_rows
 
 
 def imported(file):

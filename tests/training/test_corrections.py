@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 from helpers import QUICK, feature_task, write_table
@@ -17,16 +18,19 @@ def corrections(shapes, tmp_path_factory):
     return write_table(tmp_path_factory.mktemp("corrections") / "a.csv", rows)
 
 
-def test_corrections_are_learnt_and_erase_nothing(trained, shapes, corrections, cli):
-    status, out, _ = cli(f"train {corrections} --from {trained} -o guarded")
-    assert (
-        status == 0
-        and "rehearsed: 100.0% before, 100.0% after" in out
-        and "questions: 0.0% before, 100.0% after" in out
-    )
-    hf_mcan.train(corrections, "bare", from_model=trained, epochs=100, settings={"rehearsal": 0, "holdout": 0})
-    guarded, bare = (hf_mcan.evaluate(model, shapes / "train.csv")["accuracy"] for model in ("guarded", "bare"))
-    assert guarded == 100 and bare < 90
+@pytest.mark.parametrize("has_replay_rows", [True, False])
+def test_corrections_are_learnt_and_erase_nothing(trained, shapes, corrections, cli, has_replay_rows):
+    parent = trained if has_replay_rows else shutil.copytree(trained, "handed-over")
+    status, out, log = cli(f"train {corrections} --from {parent} -o guarded --set holdout={0.2 * has_replay_rows}")
+    assert status == 0 and ("made-up" in log) != has_replay_rows
+    assert ("on 1 questions" in out and "0.00%  The model that it started from" in out) == has_replay_rows
+    assert [hf_mcan.evaluate("guarded", one)["accuracy"] for one in (corrections, shapes / "test.csv")] == [100, 100]
+    assert any(Path().glob("guarded.private/*/replay")) == has_replay_rows
+
+
+def test_without_rehearsal_they_would(trained, shapes, corrections, tmp_path):
+    hf_mcan.train(corrections, tmp_path, from_model=trained, epochs=100, settings={"rehearsal": 0, "holdout": 0})
+    assert hf_mcan.evaluate(tmp_path, shapes / "train.csv")["accuracy"] < 90
 
 
 def test_a_corrected_answer_is_not_rehearsed_and_the_memory_is_handed_on(trained, shapes, tmp_path, caplog):
@@ -34,18 +38,12 @@ def test_a_corrected_answer_is_not_rehearsed_and_the_memory_is_handed_on(trained
     row = {"image": shapes / "images" / "train-red-1.png", "question": "what colour is it", "answer": "pink"}
     for source, target in ((trained, "first"), (tmp_path / "first", "second")):
         hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / target, from_model=source, epochs=1)
-    remembered = hf_mcan.train(shapes / "test.csv", tmp_path / "third", from_model=tmp_path / "second", epochs=0)
     total = hf_mcan.saving.history.read_json(trained / "training.json")["questions"]
-    assert caplog.text.count(f"Rehearsing {total - 1} of its {total} ") == 2 and remembered["rehearsal"]
+    assert caplog.text.count(f"Rehearsing {total - 1} of its {total} ") == 2
 
 
-def test_a_model_with_nothing_to_rehearse_says_so(trained, corrections, tmp_path, caplog):
-    old = shutil.copytree(trained, tmp_path / "old")
-    hf_mcan.train(corrections, tmp_path / "new", from_model=old, epochs=0)
-    assert "no questions to rehearse" in caplog.text
-
-
-def test_replay_rows_are_private_and_follow_a_renamed_or_copied_model(tmp_path):
+def test_replay_rows_are_private_and_follow_a_renamed_or_copied_model(tmp_path, caplog):
+    caplog.set_level("INFO")
     task = feature_task(tmp_path) | QUICK
     hf_mcan.train(**task, output=tmp_path / "model")
     assert stat.S_IMODE((tmp_path / "model.private").stat().st_mode) == 0o700
@@ -55,8 +53,10 @@ def test_replay_rows_are_private_and_follow_a_renamed_or_copied_model(tmp_path):
     fix = write_table(tmp_path / "a.csv", [{"image_id": 0, "question": "Is it ripe?", "answer": "very"}])
     for name in ("first", "second"):
         options = {"features": task["features"], "from_model": tmp_path / name, "epochs": 0}
-        assert hf_mcan.train(fix, tmp_path / f"{name}-tuned", **options)["rehearsal"]
-        assert hf_mcan.evaluate(tmp_path / name, task["data"], features=task["features"])["seen_in_training"] > 40
+        caplog.clear()
+        hf_mcan.train(fix, tmp_path / f"{name}-tuned", **options)
+        assert "Rehearsing" in caplog.text
+        assert hf_mcan.evaluate(tmp_path / name, task["data"], features=task["features"])["seen_in_training"] > 30
 
 
 def test_a_model_is_saved_where_its_replay_rows_cannot_be(tmp_path, caplog):

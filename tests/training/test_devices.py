@@ -120,7 +120,7 @@ def test_whatever_computes_takes_a_device(cli, command):
 
 
 def test_the_device_is_announced_and_a_wrong_one_is_refused(cli, trained, shapes):
-    assert "Device: cpu, fp32." in cli(f"evaluate {trained} {shapes}/test.csv --device cpu")[2]
+    assert "Device: cpu. The network runs in fp32." in cli(f"evaluate {trained} {shapes}/test.csv --device cpu")[2]
     for device, message in (("gpu", "no device 'gpu'"), ("cuda:99", "no cuda")):
         with pytest.raises(InputError, match=message):
             hf_mcan.evaluate(trained, shapes / "test.csv", device=device)

@@ -1,58 +1,69 @@
-"""A pretrained VQA model's answer scores as a prior."""
+"""A pretrained VQA model as the second expert, and the rule that mixes it with the network."""
 
-import shutil
-from dataclasses import replace
+import json
+import logging
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, random_batch, tiny_model, with_share, write_table
+from helpers import BLIP_WORDS, QUICK, write_table
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from torch.testing import assert_close
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.processing.answer_tree import AnswerTree
 from hf_mcan.processing.blip import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
-from hf_mcan.training import building, choosing, recipes
-from hf_mcan.training.presets import PRESETS
+from hf_mcan.questions.answer_list import common_answers
+from hf_mcan.training import choosing, mixing, recipes
 
 QUESTIONS = ["What colour is it?", "Is it?"]
+COLOURS = ["red", "green", "blue", "purple"]
 
 
-def test_a_reading_gives_blips_own_probabilities(blip, picture):
-    grounder, model = Grounder.from_name(blip), hf.BlipForQuestionAnswering.from_pretrained(blip)
+def blips_own(blip, pixel_values, question, answer):
+    """The log-probability of a whole answer, from `transformers` alone."""
+    model, tokenizer = hf.BlipForQuestionAnswering.from_pretrained(blip), hf.AutoTokenizer.from_pretrained(blip)
+    asked, given = (tokenizer(text, return_tensors="pt").input_ids for text in (question, answer))
+    asked[0, 0], given[0, 0] = len(BLIP_WORDS) + 1, len(BLIP_WORDS)
+    picture = model.vision_model(pixel_values, interpolate_pos_encoding=True).last_hidden_state
+    states = model.text_encoder(asked, encoder_hidden_states=picture).last_hidden_state
+    logits = model.text_decoder(given, encoder_hidden_states=states).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, given[0, 1:, None]).sum().item()
+
+
+@pytest.mark.parametrize("among_many", [False, True])
+def test_whole_answers_get_blips_own_probabilities(blip, picture, among_many):
+    grounder, answers = Grounder.from_name(blip), ["Red", "no_pink", "no red", "no", "it is green"]
+    others = [f"{one} {other}" for one in BLIP_WORDS[5:] for other in ("yes", "blue")] * among_many
+    offered = (torch.arange(len(answers + others)) < len(answers)).expand(2, -1) if among_many else None
     pixels = grounder.resize(Image.open(picture))
-    scores = torch.from_numpy(grounder.read(pixels, QUESTIONS)) @ grounder.answer_table(["Red", "no_pink"]).T
-    for question, ours in zip(QUESTIONS, scores, strict=True):
-        input_ids = hf.AutoTokenizer.from_pretrained(blip)(question, return_tensors="pt").input_ids
-        input_ids[0, 0] = len(BLIP_WORDS) + 1
-        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-        pixel_values = grounder.normalizer(torch.from_numpy(pixels[None].copy()))
-        [logits] = model.generate(input_ids, pixel_values, interpolate_pos_encoding=True, **options).logits
-        assert_close(
-            ours, logits[0].log_softmax(0)[[BLIP_WORDS.index("red"), BLIP_WORDS.index("no")]], atol=1e-4, rtol=1e-4
-        )
+    scores = grounder.score(grounder.encode_questions([pixels], QUESTIONS), answers + others, offered)
+    pixel_values = grounder.normalizer(torch.tensor(pixels[None]))
+    expected = [[blips_own(blip, pixel_values, text, one.replace("_", " ")) for one in answers] for text in QUESTIONS]
+    np.testing.assert_allclose(scores[:, : len(answers)], expected, atol=1e-3)
 
 
-def test_pictures_read_together_get_what_each_would_alone(blip):
+@given(st.sets(st.lists(st.integers(2, 5), max_size=4).map(tuple), min_size=1), st.integers(1, 6))
+def test_answers_never_share_more_than_all_the_probability(answers, count):
+    tree, start = AnswerTree(list(answers), start=0, end=1), torch.zeros(1, 1, dtype=torch.long)
+    following = torch.randn(len(tree.tokens), 6).log_softmax(-1)
+    nodes = tree.likeliest(tree.log_probabilities(start, following[start]), count, None)
+    assert {tree.parents[node].item() for node in nodes[0]} <= {-1, *nodes[0].tolist()}
+    assert 0 < tree.log_probabilities(nodes, following[nodes])[0, tree.leaves].exp().sum() <= 1 + 1e-5
+
+
+def test_pictures_encoded_together_get_what_each_would_alone(blip):
     grounder, random = Grounder.from_name(blip), np.random.default_rng(0)
-    pixels = list(random.integers(256, size=(3, 224, 224, 3), dtype=np.uint8))
-    asked = [QUESTIONS, QUESTIONS[::-1], ["what", "is it red"]]
-    alone = np.stack([grounder.read(*one) for one in zip(pixels, asked, strict=True)])
-    assert_close(grounder.read_together(pixels, asked), alone, atol=1e-5, rtol=1e-5)
-    assert abs(grounder.read_together(pixels[::-1], asked) - alone).max() > 1e-4
-
-
-def test_the_prior_follows_the_grounder_where_training_gave_no_example():
-    sizes = {"vocab_size": 3, "visual_feat_dim": 4, "num_labels": 3, "hidden_size": 8, "num_hidden_layers": 1}
-    model = hf_mcan.MCANForVisualQuestionAnswering(hf_mcan.MCANConfig(grounded_dim=3, **sizes)).eval()
-    readings = (20 * torch.eye(3)).log_softmax(1)
-    model.grounded_prior.set_answers(torch.eye(3), readings)
-    logits = model(torch.ones(3, 1, dtype=torch.long), visual_feats=torch.ones(3, 1, 4), grounded_feats=readings).logits
-    assert logits.argmax(1).tolist() == [0, 1, 2]
+    pixels, asked = list(random.integers(256, size=(2, 224, 224, 3), dtype=np.uint8)), [*QUESTIONS, "what", "is it red"]
+    alone = [grounder.encode_questions([pixels[row // 2]], [text])[0] for row, text in enumerate(asked)]
+    assert_close(grounder.encode_questions(pixels, asked), alone, atol=1e-5, rtol=1e-5)
+    assert abs(grounder.encode_questions(pixels[::-1], asked)[0] - alone[0]).max() > 1e-4
 
 
 def test_the_cache_the_pipeline_and_a_users_collator_agree(grounded, shapes, tmp_path):
@@ -61,177 +72,155 @@ def test_the_cache_the_pipeline_and_a_users_collator_agree(grounded, shapes, tmp
     vqa = hf.pipeline("vqa", model=str(grounded))
     assert [best["score"] for [best] in vqa(examples, top_k=1)] == pytest.approx(cached, abs=5e-3)
     batch = hf_mcan.VQACollator(vqa.processor, vqa.model.config)(list(examples))
-    assert vqa.model(**batch).logits.sigmoid().amax(1).tolist() == pytest.approx(cached, abs=5e-3)
-    moved = vqa.model(**batch | {"grounded_feats": batch["grounded_feats"].roll(1, 0)}).logits
-    assert moved.sigmoid().amax(1).tolist() != pytest.approx(cached, abs=5e-3)
+    assert (logits := vqa.model(**batch).logits).sigmoid().amax(1).tolist() == pytest.approx(cached, abs=5e-3)
+    assert not torch.allclose(vqa.model(**batch | {"grounded_feats": batch["grounded_feats"].flip(1)}).logits, logits)
     assert hf_mcan.evaluate(grounded, examples)["accuracy"] > 90
     assert hf_mcan.ask(grounded, examples[0]["image"], QUESTIONS[0], plot=tmp_path / "why.png")[0]["answer"] == "red"
 
 
-def test_a_picture_is_looked_at_once_for_all_its_questions(grounded, shapes, picture, tmp_path, monkeypatch):
-    looks, look = [], BlipGrounder.look
-    monkeypatch.setattr(BlipGrounder, "look", lambda blip, pixels: looks.extend(pixels) or look(blip, pixels))
+@pytest.mark.parametrize("model", ["grounded", "trained"])
+def test_scores_add_up(model, request, picture):
+    vqa = hf.pipeline("vqa", model=str(request.getfixturevalue(model)))
+    for answers in vqa(picture, [*QUESTIONS, "Is it red?", "?"], top_k=None):
+        assert sum(one["score"] for one in answers) <= 1 + 1e-4
+    scores = {one["answer"]: one["score"] for one in vqa(picture, "?", top_k=None)}
+    [best, _] = vqa(picture, "?", candidate_labels=["red", "yes"])
+    assert best["score"] == pytest.approx(scores[best["answer"]] / (scores["red"] + scores["yes"]), abs=0.02)
+
+
+def test_the_list_is_the_labels_and_the_common_answers(grounded):
+    answers = hf.AutoConfig.from_pretrained(grounded).answers
+    assert sorted(answers) == sorted(common_answers()) and set(answers[:5]) == {"red", "green", "blue", "yes", "no"}
+
+
+def test_a_picture_is_encoded_once_for_all_its_questions(grounded, shapes, picture, tmp_path, monkeypatch):
+    seen, encode = [], BlipGrounder.encode_images
+    monkeypatch.setattr(BlipGrounder, "encode_images", lambda blip, pixels: seen.extend(pixels) or encode(blip, pixels))
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path))
     for _ in range(2):
         hf_mcan.predict(grounded, shapes / "test.csv")
     vqa = hf.pipeline("vqa", model=str(grounded))
-    assert len(vqa(picture, QUESTIONS * 20) + vqa(picture, QUESTIONS)) == 42 and len(looks) == 12 + 1
+    assert len(vqa(picture, QUESTIONS * 20) + vqa(picture, QUESTIONS)) == 42 and len(seen) == 12 + 1
 
 
-def test_fine_tuning_adds_answers_to_the_prior(grounded, picture, tmp_path):
-    more = write_table(tmp_path / "more.csv", [{"image": picture, "question": QUESTIONS[0], "answer": "pink"}])
-    hf_mcan.train(more, tmp_path / "tuned", from_model=grounded, epochs=0)
-    before, after = (hf_mcan.ask(model, picture, QUESTIONS[0], top_k=9) for model in (grounded, tmp_path / "tuned"))
-    assert [one["score"] for one in after if one["answer"] != "pink"] == pytest.approx(
-        [one["score"] for one in before], abs=1e-6
+def test_it_never_answers_without_its_grounder(grounded, shapes, encoder, picture, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
+    store, vqa = (
+        hf_mcan.extract(shapes / "images", tmp_path / "store", encoder=encoder),
+        hf.pipeline("vqa", str(grounded)),
     )
-
-
-def test_with_regions_alone_it_answers_and_says_what_is_missing(grounded, shapes, encoder, tmp_path):
-    store = hf_mcan.extract(shapes / "images", tmp_path / "store", encoder=encoder)
-    with pytest.warns(UserWarning, match="without its grounder"):
-        assert len(hf_mcan.predict(grounded, shapes / "test.csv", features=store.folder)) == 24
+    with pytest.raises(InputError, match="needs the pictures"):
+        hf_mcan.predict(grounded, shapes / "test.csv", features=store.folder)
+    with pytest.raises(InputError, match="needs the pictures"):
+        vqa(next(iter(store.values())), "what")
+    with pytest.raises(ValueError, match="grounded_feats"):
+        vqa.model(**dict(vqa.processor(picture, "what")) | {"grounded_feats": None})
     with pytest.raises(InputError, match="Leave out --features"):
         hf_mcan.train(shapes / "test.csv", tmp_path / "model", features=store.folder, preset="best")
-    with pytest.raises(InputError, match="cannot read a question"):
+    with pytest.raises(InputError, match="cannot answer questions"):
         hf_mcan.train(shapes / "test.csv", tmp_path / "model", encoder=encoder, settings={"grounder": encoder})
 
 
-def test_with_few_labels_the_grounders_own_answers_can_be_given(blip, encoder, picture, tmp_path):
-    rows = [{"image": picture, "question": f"what {n}", "answer": f"thing{n}"} for n in range(4)]
-    options = QUICK | {"epochs": 0, "settings": {"grounder": str(blip), "holdout": 0}}
-    hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
-    answers = {one["answer"] for one in hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)}
-    assert answers > {"thing0", "red", "pink"} and "[PAD]" not in answers
-
-
-def test_a_proposed_answer_is_finished_where_only_one_way_is_likely(blip, monkeypatch):
-    following = {
-        "red": {"[SEP]": 1},
-        "no": {"pink": 0.9, "red": 0.1},
-        "green": {"red": 0.9, "[SEP]": 0.1},  # it can end there
-        "blue": {"red": 0.4, "pink": 0.3, "green": 0.3},
-        "yes": {"yes": 1},
-        "it": {"?": 1},
-    }
-    chances = torch.tensor(
-        [[following.get(last, following["red"]).get(word, 0) for word in BLIP_WORDS] for last in BLIP_WORDS]
-    )
-    grounder = Grounder.from_name(blip)
-    monkeypatch.setattr(grounder.network.head, "decoder", torch.nn.Identity())
-    monkeypatch.setattr(BlipGrounder, "decode", lambda _, answers, *context: chances[answers].log())
-    reading = torch.tensor([[5.0 * (word in following) for word in BLIP_WORDS] + [1, 0]])
-    assert sorted(grounder.likely_answers(reading, len(following))) == ["blue", "green", "no pink", "red"]
-
-
-@pytest.mark.parametrize("is_right", [True, False])
-def test_held_out_questions_decide_how_far_the_grounder_is_followed(is_right, blip, encoder, tmp_path, monkeypatch):
-    colours, random = ["red", "green", "blue"], np.random.default_rng(0)
-    opinions = {f"what {n}": random.integers(3) for n in range(160)}
-    truth = opinions if is_right else dict.fromkeys(opinions, 0)  # known only to the grounder, or only from the labels
-    readings = {question: torch.eye(3)[index].log_softmax(0) for question, index in opinions.items()}
+@pytest.fixture
+def oracle(blip, encoder, tmp_path, monkeypatch):
+    """A grounder that answers "what N" with colour N % 4, rows for it, and a way to train with it."""
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(BlipGrounder, "read", lambda _, pictures, asked: torch.stack([readings[one] for one in asked]))
-    table = {colour: torch.eye(3)[index] for index, colour in enumerate(colours)}
-    monkeypatch.setattr(
-        BlipGrounder, "answer_table", lambda _, names: torch.stack([table.get(one, torch.ones(3)) for one in names])
+    random, encoded = np.random.default_rng(0), []
+
+    def encode(_, pixels, questions):
+        encoded.extend(questions)
+        return [np.array([[int(one.split()[-1]) % 4]], np.float32) for one in questions]
+
+    def score(_, states, answers, offered=None):
+        rest = np.log(0.2 / len(answers))
+        return np.stack([np.where(np.array(answers) == COLOURS[int(one[0, 0])], np.log(0.8), rest) for one in states])
+
+    def rows(numbers, answer=lambda n: COLOURS[n % 4], **cells):
+        for n in numbers:
+            Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
+            yield {"image": file, "question": f"what {n}", "answer": answer(n)} | cells
+
+    def train(rows, name="model", epochs=10, **settings):
+        settings = QUICK["settings"] | {"grounder": str(blip)} | settings
+        options = QUICK | {"epochs": epochs, "learning_rate": 0.01, "settings": settings, "encoder": encoder}
+        return hf_mcan.train(write_table(tmp_path / f"{name}.csv", list(rows)), tmp_path / name, **options)
+
+    def accuracy(rows, name="model"):
+        return hf_mcan.evaluate(tmp_path / name, write_table(tmp_path / "new.csv", list(rows)))["accuracy"]
+
+    monkeypatch.setattr(Grounder, "encode_questions", encode)
+    monkeypatch.setattr(Grounder, "score", score)
+    monkeypatch.setattr(mixing, "common_answers", lambda: [*COLOURS, "maroon", *common_answers()[:50]])
+    return type("Oracle", (), {"rows": rows, "train": train, "accuracy": accuracy, "encoded": encoded})
+
+
+@pytest.mark.parametrize("labels", [1, 10, 150])
+def test_a_grounder_that_knows_is_followed_from_the_first_label(oracle, labels):
+    scores = oracle.train(oracle.rows(n for n in range(4 * labels // 3 + 1) if n % 4 < 3))["scores"]
+    assert oracle.accuracy(oracle.rows(range(400, 440))) == 100  # with purple, which no label gave
+    assert labels < 150 or scores["accuracy"] == scores["grounder_accuracy"] == 100 > scores["network_accuracy"] + 30
+
+
+def test_a_grounder_that_adds_nothing_is_dropped_having_seen_only_the_held_out_rows(oracle, tmp_path):
+    scores = oracle.train(oracle.rows(range(400), lambda n: "steel"), epochs=1, holdout=0.5)["scores"]
+    assert (scores["accuracy"], scores["grounder_accuracy"], len(oracle.encoded)) == (100, 0, 200)
+    vqa = hf.pipeline("vqa", model=str(tmp_path / "model"))
+    assert vqa.processor.grounder is None and vqa.model.config.answers == ["steel"]
+
+
+def test_held_out_answers_do_not_help_to_score_themselves(oracle):
+    scores = oracle.train(oracle.rows(range(40), lambda n: f"thing{n}"), epochs=1)["scores"]
+    assert scores["answers_covered"] == 0 == scores["accuracy"]
+
+
+def test_the_mix_is_inside_the_weights_digest(grounded):
+    model = hf.AutoModelForVisualQuestionAnswering.from_pretrained(grounded)
+    recorded = json.loads((grounded / "training.json").read_text())["weights"]
+    assert hf_mcan.saving.history.weights_digest(model) == recorded
+    model.mix.grounder_weight += 0.1
+    assert hf_mcan.saving.history.weights_digest(model) != recorded
+
+
+@pytest.mark.parametrize(("taught", "kept"), [("steel", 60), ("brass", 0)])
+def test_a_teachers_rows_are_kept_only_if_they_help(oracle, taught, kept):
+    def truth(n):
+        return "steel" if n % 10 < 4 or not kept else f"thing{n}"
+
+    people = [row | {"question": "what 0"} for row in oracle.rows(range(20), truth, labelled_by="person")]
+    teacher = [
+        row | {"question": "what 0"} for row in oracle.rows(range(20, 80), lambda n: taught, labelled_by="model:a")
+    ]
+    record = oracle.train(people + teacher, epochs=30, grounder="none", feature_noise=0)
+    assert sum(record["teachers"].values()) == kept
+
+
+def test_corrections_overrule_a_trusted_grounder_only_where_they_are(oracle, tmp_path):
+    oracle.train(oracle.rows(range(100)))
+    fixes = [row | {"question": f"is it {n}"} for n, row in enumerate(oracle.rows(range(200, 204), lambda n: "maroon"))]
+    hf_mcan.train(
+        write_table(tmp_path / "fixes.csv", fixes),
+        tmp_path / "tuned",
+        from_model=tmp_path / "model",
+        settings={"holdout": 0},
     )
-    rows = []
-    for n, (question, index) in enumerate(truth.items()):
-        Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
-        rows.append({"image": file, "question": question, "answer": colours[index] if n > 5 else f"rare {n}"})
-    settings = QUICK["settings"] | {"grounder": str(blip), "holdout": 0.5, "folds": 1}
-    options = QUICK | {"epochs": 20, "learning_rate": 0.01, "settings": settings}
-    record = hf_mcan.train(write_table(tmp_path / "a.csv", rows[:100]), tmp_path / "model", encoder=encoder, **options)
-    accuracy = hf_mcan.evaluate(tmp_path / "model", write_table(tmp_path / "new.csv", rows[100:]))["accuracy"]
-    assert accuracy > 90 and (record["grounder_share"] > 0) == is_right
-    assert any("can write any answer" in caution for caution in record["scores"]["cautions"]) == is_right
+    assert oracle.accuracy(fixes, "tuned") == 100 == oracle.accuracy(oracle.rows(range(400, 440)), "tuned")
 
 
-def test_fine_tuning_drops_the_share_of_a_grounder_that_is_wrong_about_the_new_data(grounded, tmp_path):
-    random, rows = np.random.default_rng(0), []
-    for n in range(20):
-        Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(file := tmp_path / f"{n}.png")
-        rows += [
-            {"image": file, "question": "what " + "it " * index, "answer": BLIP_WORDS[10 + index % 6]}
-            for index in range(10)
-        ]
-    parent = with_share(shutil.copytree(grounded, tmp_path / "parent"), 0.95)
-    options = {"epochs": 10, "learning_rate": 0.01, "settings": {"holdout": 0.5, "folds": 1, "question_only": False}}
-    record = hf_mcan.train(write_table(tmp_path / "more.csv", rows), tmp_path / "tuned", from_model=parent, **options)
-    assert record["grounder_share"] == 0
-
-
-def test_a_correction_overrules_the_grounders_share_only_where_it_is(grounded, picture, tmp_path):
-    parent = with_share(shutil.copytree(grounded, tmp_path / "parent"), 0.95)
-    more = write_table(tmp_path / "more.csv", [{"image": picture, "question": "it it it", "answer": "pink"}])
-    record = hf_mcan.train(more, tmp_path / "tuned", from_model=parent, epochs=30, learning_rate=0.03)
-    before, after = record["rehearsal"]["before"], record["rehearsal"]["after"]
-    assert (before["new"], after["new"]) == (0, 100) and after["old"] < before["old"] + 15 < 100
-
-
-def test_more_data_is_learnt_without_the_grounders_share_which_stays(grounded, picture, tmp_path):
-    rows = [{"image": picture, "question": f"what {n % 4}", "answer": "red"} for n in range(200)]
-    options = {"epochs": 1, "settings": {"holdout": 0}}
-    records = [
-        hf_mcan.train(
-            write_table(tmp_path / "more.csv", rows),
-            tmp_path / f"tuned-{share}",
-            from_model=with_share(shutil.copytree(grounded, tmp_path / f"parent-{share}"), share),
-            **options,
-        )
-        for share in (0, 0.7)
-    ]
-    assert records[0]["weights"] == records[1]["weights"] and records[1]["grounder_share"] == 0.7
-
-
-def test_without_a_reading_the_grounders_share_is_not_taken():
-    model, batch = tiny_model("mcan", grounded_dim=3, grounder_share=0.9), random_batch()
-    assert_close(model(**batch, grounded_feats=torch.zeros(3, 3)).logits, model(**batch).logits)
-
-
-def test_a_grounder_that_knows_the_labels_proposes_more_answers(blip, encoder, picture, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "PROPOSED_ANSWERS", 2)
-    rows = [{"image": picture, "question": f"what {n}", "answer": f"thing{n}"} for n in range(4)]
-    options = QUICK | {"epochs": 0, "settings": {"grounder": str(blip), "holdout": 0}, "overwrite": True}
-    counts = []
-    for enough in (building.APT, 0):  # it gives these labels little chance, which only the second takes for enough
-        monkeypatch.setattr(building, "APT", enough)
-        hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", encoder=encoder, **options)
-        counts.append(len(hf_mcan.ask(tmp_path / "model", picture, "what", top_k=99)))
-    assert counts[0] <= 4 + 2 < counts[1]
-
-
-@pytest.mark.parametrize(
-    ("people", "answers", "is_own", "warns"),
-    [(100, 100, True, True), (99, 99, True, False), (100, 2, True, False), (100, 100, False, False)],
-)
-def test_the_grounders_own_rows_are_warned_of_beside_enough_open_answers(
-    people, answers, is_own, warns, blip, encoder, picture, cli
-):
-    marks = ["person"] * people + [f"model:{blip.name if is_own else 'another'}"] * 3
-    rows = [
-        {"image": picture, "question": f"what {n}", "answer": f"thing{n % answers}", "labelled_by": mark}
-        for n, mark in enumerate(marks)
-    ]
-    flags = f"--encoder {encoder} --text-encoder none --epochs 0 --set holdout=0 --set grounder={blip}"
-    status, _, log = cli(f"train {write_table(Path('a.csv'), rows)} -o model {flags}")
-    assert status == 0 and (f"3 answers come from {blip.name}" in log) == warns
-
-
-def test_the_default_preset_is_announced_with_its_time(blip, encoder, text_encoder, shapes, cli, monkeypatch):
+def test_naming_a_default_changes_nothing(blip, encoder, text_encoder, shapes, cli, monkeypatch, caplog):
     monkeypatch.setattr(choosing, "DEFAULT_ENCODER", encoder)
-    monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
-    monkeypatch.setitem(PRESETS, "balanced", replace(PRESETS["balanced"], grounder=str(blip)))
-    for flags, said in (
-        ("", "Preset balanced:"),
-        (f"--encoder {encoder}", "Preset fast, since"),
-        ("--preset fast", "Preset fast:"),
+    for module in (recipes, choosing):
+        monkeypatch.setattr(module, "ENGLISH_ENCODER", str(text_encoder))
+    monkeypatch.setitem(recipes.PRESETS, "balanced", {"grounder": str(blip)})
+    caplog.set_level(logging.INFO)
+    for flags, said, has_grounder in (
+        ("", "Preset balanced.", True),
+        (f"--encoder {encoder} --text-encoder {text_encoder} --recipe small-data", "Preset balanced.", True),
+        ("--text-encoder none", "Preset fast, since", False),
     ):
-        status, _, log = cli(f"train {shapes}/test.csv -o model --overwrite --epochs 0 --set holdout=0 {flags}")
-        processor = hf_mcan.MCANProcessor.from_pretrained("model")
-        assert status == 0 and said in log and "Training takes a minute or less" in log
-        assert (processor.grounder is not None, processor.encoder.half) == (not flags, "--encoder" not in flags)
+        status, out, log = cli(f"train {shapes}/test.csv -o model --overwrite --epochs 0 {flags}")
+        processor = hf_mcan.MCANProcessor.from_pretrained(Path("model"))
+        assert status == 0 and said in log and processor.encoder.half and bool(processor.grounder) == has_grounder
+        assert ("The grounder alone" in out) == ("The network alone" in out) == has_grounder and "\x1b" not in log
 
 
 def test_half_precision_changes_features_by_rounding_alone(encoder, picture, monkeypatch):

@@ -46,8 +46,10 @@ def task(tmp_path):
 
 
 def logits_of(folder, question, regions):
+    """Each answer's log-score less the first's, which further answers leave as it is."""
     inputs = AutoProcessor.from_pretrained(folder)(regions=[regions], text=[question])
-    return AutoModelForVisualQuestionAnswering.from_pretrained(folder)(**inputs).logits[0]
+    scores = AutoModelForVisualQuestionAnswering.from_pretrained(folder)(**inputs).logits[0].sigmoid().log()
+    return scores - scores[0]
 
 
 def test_the_saved_model_is_whole_and_holds_no_pickle_or_local_path(trained, shapes):
@@ -96,7 +98,7 @@ def test_nothing_held_out_shares_its_image_or_group(column):
 @pytest.mark.parametrize(("count", "sizes"), [(60, [6] * 10), (700, [70] * 3), (2000, [200])])
 def test_folds_hold_out_other_pictures_until_there_are_enough(count, sizes):
     folds = hold_out(
-        Questions({"question": ["q"] * count, "image_id": [n // 2 for n in range(count)]}, {}), 0.1, None, 10
+        Questions({"question": ["q"] * count, "image_id": [str(n // 2) for n in range(count)]}, {}), 0.1, None, 10
     )
     held = [set(validation.columns["image_id"]) for _, validation in folds]
     assert [len(validation) for _, validation in folds] == sizes and len(set().union(*held)) == sum(sizes) // 2
@@ -276,10 +278,9 @@ def test_mistakes_are_refused(task, options, message):
 
 
 def test_the_recipe_follows_the_data_and_is_announced(task, caplog):
-    assert [choose_recipe(None, None, ["what"] * count).name for count in (3000, 400_000)] == [
-        "small-data",
-        "mcan-small",
-    ]
+    below, above = (choose_recipe(None, None, ["what"] * count, count) for count in (99_999, 100_000))
+    assert below == above and (above.name, above.min_answer_count, above.max_question_length) == ("small-data", 1, 64)
+    assert [choose_recipe("paper", None, ["what"] * count).min_answer_count for count in (3000, 400_000)] == [1, 9]
     assert "multilingual" in choose_recipe(None, None, ["图中有几只猫"]).text_encoder
     with caplog.at_level(logging.INFO, "hf_mcan"):
         hf_mcan.train(**task)
@@ -408,7 +409,7 @@ def test_a_deep_model_is_fine_tuned_at_a_lower_rate_too(task, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("questions", "pictures", "share"), [(500, 50, 0.1), (2000, 200, 0.25), (2000, 400, 0.15), (9000, 900, 0.1)]
+    ("questions", "pictures", "share"), [(500, 50, 0.2), (2000, 200, 0.25), (2000, 400, 0.15), (9000, 900, 0.1)]
 )
 def test_more_is_held_out_of_few_pictures_with_many_questions(questions, pictures, share):
     assert choose_recipe(None, None, ["what"] * questions, pictures).holdout == share

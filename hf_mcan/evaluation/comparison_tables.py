@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.summary import RESAMPLES, answer_types, by_type, percent, question_results
 from ..features.joining import Questions
 from ..support.escaping import markdown_table
-from ..support.files import write_json, write_text
+from ..support.files import write_json
+from ..support.outputs import own_file
 from ..support.table_files import write_table
 from .plots import plot_comparison
+from .summary import RESAMPLES, answer_types, by_type, percent, question_results
 
 COMMONEST, BLIND = "commonest answer", "question only"
 RESULTS = "results.json"
@@ -103,5 +104,6 @@ def write_results(output: Path, rows: list[dict[str, Any]], results: Results, te
         output / "results.csv", [{key: row[key] for key in row if key not in ("runs", "by_type")} for row in rows]
     )
     write_json(output / RESULTS, rows)
-    write_text(output / "results.md", f"{_tables(rows)}\n\n{note}\n")
+    with own_file(output / "results.md") as draft:
+        draft.write_text(f"{_tables(rows)}\n\n{note}\n", encoding="utf-8")
     plot_comparison(rows, output / "results.png")

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from ..answering.collator import token_key
 from ..features.cache import cache_for, fill
 from ..features.store import ArrayStore
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
+from .collator import token_key
 
 BATCH_SIZE = 128
 
