@@ -79,6 +79,5 @@ if __name__ == "__main__":
     cells = [(name, labels) for name in DATA_SETS for labels in DRAWS]
     for one in sys.argv[3:] or [f"{name}:{labels}:{n}" for name, labels in cells for n in range(DRAWS[labels])]:
         measure(data, work, *one.split(":"))
-    if not sys.argv[3:]:
-        rows = [table_row(work, *cell) for cell in cells]
-        publish("accuracy", ["Data", "Labels", *COLUMNS, "Runs that keep BLIP"], rows, page="results.md")
+    rows = [table_row(work, name, labels) for name, labels in cells if any(work.glob(f"{name}-{labels}-?.json"))]
+    publish("accuracy", ["Data", "Labels", *COLUMNS, "Runs that keep BLIP"], rows, page="results.md")

@@ -44,6 +44,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """They take a third of a tiny run. The shared models, which are trained before this applies, have theirs."""
+    monkeypatch.setattr(hf_mcan.training.run, "plot_curves", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "HF_MCAN_DATA" not in os.environ:

@@ -47,7 +47,7 @@ def test_each_split_has_its_own_use(layout, tmp_path):
 def test_without_validation_rows_training_rows_are_held_out(tmp_path):
     table = write_table(tmp_path / "a.csv", rows(("train", 20), ("test", 15)))
     record = hf_mcan.train(table, tmp_path / "model", **OPTIONS)
-    assert (record["questions"], record["scores"]["questions"]) == (18, 2)
+    assert (record["questions"], record["scores"]["questions"]) == (16, 4)
     assert hf_mcan.evaluate(tmp_path / "model", table, features=FEATURES, split="Training")["questions"] == 20
     with pytest.raises(InputError, match="no answers for validation.*--eval-split"):
         hf_mcan.train(table, tmp_path / "other", eval=table, **OPTIONS)

@@ -74,7 +74,7 @@ def test_only_the_model_goes_up_with_a_valid_card(published, trained, name):
     card = ModelCard(files["README.md"].decode())
     assert card.data.pipeline_tag == "visual-question-answering" and f'model="{name}"' in card.text
     record = json.loads((trained / "training.json").read_text())
-    assert f"| All | 8 | {record['scores']['accuracy']} |" in card.text
+    assert f"| All | 16 | {record['scores']['accuracy']} |" in card.text
 
 
 @pytest.mark.parametrize("name", ["team/changed", "team/saved-over"])
