@@ -66,7 +66,8 @@ def test_a_mistake_gets_one_message(cli, shapes, trained, line, message):
 
 def test_a_failed_run_ends_with_its_error_and_not_with_a_progress_bar(tmp_path):
     task = feature_task(tmp_path)
-    at_once = "import hf_mcan.support.runtime as r; bar = r.tqdm; r.tqdm = lambda *a, **k: bar(*a, **k | {'delay': 0, 'disable': False}); "
+    at_once = "import hf_mcan.support.runtime as r; bar = r.tqdm; "
+    at_once += "r.tqdm = lambda *a, **k: bar(*a, **k | {'delay': 0, 'disable': False}); "
     flags = f"--features {task['features']} --text-encoder none --learning-rate 1e30 --output {tmp_path / 'model'}"
     program = at_once + "from hf_mcan_cli.app import main; main()"
     done = run_python("-c", program, "train", task["data"], *flags.split(), check=False)

@@ -70,6 +70,7 @@ def test_a_model_with_a_grounder_is_migrated_and_loses_no_accuracy(tmp_path, mon
     monkeypatch.chdir(TRAINED)
     pipeline("vqa", model="default").save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    assert not any("grounded_prior" in name for name in weights_of(tmp_path))  # it held training questions' states
     scores = [hf_mcan.evaluate(model, "train.csv")["accuracy"] for model in ("default", tmp_path)]
     assert scores[0] == scores[1] >= RECORDED["default"]["accuracy"]
     ranked = pipeline("vqa", model="default")(RECORDED["asked"], top_k=1)
