@@ -18,7 +18,7 @@ import hf_mcan
 from hf_mcan.answering.answerer import Answerer
 from hf_mcan.evaluation.scores import question_score
 from hf_mcan.evaluation.summary import Outcome, percent
-from hf_mcan.features.grounding import grounder_scores, score_key
+from hf_mcan.features.grounding import grounder_scores, score_keys
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json
@@ -50,7 +50,7 @@ def experts_alone(folder, test):
         processor.grounder = Grounder.from_name(DEFAULT_GROUNDER).in_half(True)
         processor.answers = answerer.model.config.answers + common_answers()
     scores = grounder_scores(processor, questions)
-    keys = map(score_key, questions.columns["image_id"], questions.columns["question"], questions.choices)
+    keys = score_keys(questions)
     best = [processor.answers[np.argmax(scores[key])] for key in keys]
     blip = percent(list(map(question_score, best, questions.columns["answers"])))
     return {"blip": blip, "network": percent(Outcome.of(answerer, questions).scores), "is_kept": is_kept}

@@ -22,14 +22,17 @@ def score_key(picture: str, question: str, choices: Any) -> str:
     return json.dumps([picture, question, choices or None])
 
 
+def score_keys(questions: Questions) -> Iterator[str]:
+    return map(score_key, questions.columns["image_id"], questions.columns["question"], questions.choices)
+
+
 def grounder_scores(processor: MCANProcessor, questions: Questions) -> ArrayStore | None:
     """The (1, answers) log-probabilities of each question, under its `score_key`. None without a grounder."""
     if (grounder := processor.grounder) is None:
         return None
     answers = digest_of(json.dumps(processor.answers).encode()) + ", first tokens" * (not grounder.whole_answers)
     store = cache_for(f"{grounder.identity} on answers {answers}", ArrayStore)
-    keys = map(score_key, questions.columns["image_id"], questions.columns["question"], questions.choices)
-    rows = {key: row for row, key in enumerate(keys) if key not in store}
+    rows = {key: row for row, key in enumerate(score_keys(questions)) if key not in store}
     states = _question_states(grounder, questions.select(agreed(list(rows.values()))))
     masks = ChoiceMasks(processor.answers)
 

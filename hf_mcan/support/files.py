@@ -1,5 +1,6 @@
 """Writing that a kill or a full disk cannot leave half done."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,6 +21,11 @@ def as_paths(paths: Paths) -> list[Path]:
     if paths is None:
         return []
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def flush(file: Path) -> None:

@@ -1,6 +1,5 @@
 """Folders that are saved whole. A save lists its files, so that the next one removes those and no others."""
 
-import hashlib
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from .errors import InputError, listing, reading
-from .files import PARTIAL, StrPath, flush, read_json, write_json, writing
+from .files import PARTIAL, StrPath, flush, read_json, sha256_of, write_json, writing
 from .runtime import logger
 
 
@@ -94,11 +93,7 @@ def _files_in(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 def _digests(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    digests = {}
-    for file in sorted(files):
-        with file.open("rb") as stream:
-            digests[file.relative_to(folder).as_posix()] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digests
+    return {file.relative_to(folder).as_posix(): sha256_of(file) for file in sorted(files)}
 
 
 def _set_aside(file: Path) -> None:

@@ -1,6 +1,5 @@
 """What an output may replace, checks made before the work starts, and the lock that gives a folder to one run."""
 
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .errors import InputError
-from .files import PARTIAL, StrPath, whole_file, write_text
+from .files import PARTIAL, StrPath, sha256_of, whole_file, write_text
 from .runtime import agreed, is_main_process
 
 LOCK = f".lock{PARTIAL}"
@@ -43,16 +42,13 @@ def check_ours(*outputs: StrPath | None) -> None:
     """Refuse to replace a file, unless it is empty or still exactly as `own_file` wrote it."""
     for output in filter(Path.exists, paths_among(outputs)):
         noted = (file := output.resolve()).parent / NOTED.format(file.name)
-        if not file.is_file() or (file.stat().st_size and not (noted.exists() and noted.read_text() == _digest(file))):
+        if not file.is_file() or (
+            file.stat().st_size and not (noted.exists() and noted.read_text() == sha256_of(file))
+        ):
             raise InputError(
                 f"{output} has been changed since hf-mcan wrote it, or is not its output. Choose another name, or move "
                 "that file away."
             )
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager
@@ -61,7 +57,7 @@ def own_file(output: StrPath) -> Iterator[Path]:
     with whole_file(file := Path(output).resolve(), like=file) as draft:
         yield draft
         check_ours(output)
-        digest = _digest(draft)
+        digest = sha256_of(draft)
     if PARTIAL not in file.parent.name:  # a folder's draft answers for its own files
         write_text(file.parent / NOTED.format(file.name), digest)
 

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from ..answering.answerer import Answerer
-from ..features.grounding import grounder_scores, score_key
+from ..features.grounding import grounder_scores, score_keys
 from ..features.joining import Questions
 from ..models.choices import NOT_OFFERED, ChoiceMasks, with_own_head
 from ..models.labels import label_key
@@ -91,7 +91,7 @@ class Calibration:
         if not (questions := questions.select(rows)):
             return None
         scores = grounder_scores(fit.processor, questions)
-        keys = map(score_key, questions.columns["image_id"], questions.columns["question"], questions.choices)
+        keys = score_keys(questions)
         targets = torch.zeros(len(questions), len(self.answers))
         for row, references in zip(targets, questions.columns["answers"], strict=True):
             own = answers.targets(references, shares=self.is_exclusive or self.is_softmax)

@@ -17,7 +17,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
-from ..features.grounding import grounder_scores, score_key
+from ..features.grounding import grounder_scores, score_keys
 from ..features.joining import Questions
 from ..support.devices import training_precision, within_memory
 from ..support.errors import USER_ERRORS, InputError
@@ -177,8 +177,7 @@ def _grounder_scores(answerer: Answerer, questions: Questions, rehearsed: Questi
     if (scores := grounder_scores(answerer.processor, questions)) is None or not rehearsed:
         return scores
     even = np.zeros((1, answerer.model.config.num_labels), np.float16)
-    pairs = zip(rehearsed.columns["image_id"], rehearsed.columns["question"], strict=True)
-    return ChainMap(scores, {score_key(*pair, None): even for pair in pairs})  # type: ignore[arg-type]
+    return ChainMap(scores, dict.fromkeys(score_keys(rehearsed), even))  # type: ignore[arg-type]
 
 
 def _arguments(model: Any, recipe: Recipe, questions: int, validates: bool, folder: Path, seed: int) -> Any:
