@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install lint format test test-timm demo bench bench-avx2
+.PHONY: install lint format test test-timm demo bench bench-avx2 gpu-check
 
 install: $(INSTALLED)
 
@@ -22,8 +22,9 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# Many tests start a new interpreter, which must not compile torch again each time.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # timm needs torchvision, whose wheels bring CUDA's libraries: several gigabytes, so it gets an environment of its own.
 test-timm:
@@ -36,6 +37,13 @@ demo: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
+
+# With PYTHON's own packages: it installs nothing, and needs no network.
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: export PYTHONPATH = $(CURDIR)
+gpu-check:
+	$(PYTHON) -m pytest --quiet tests/models/test_gpu.py
+	$(PYTHON) benchmarks/gpu.py
 
 # On a newer Intel processor. One that has AVX2 alone needs only the flag.
 bench-avx2: install

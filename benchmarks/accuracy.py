@@ -10,7 +10,6 @@ import statistics
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 from measuring import publish
 
@@ -42,16 +41,16 @@ def load(data, file, rows):
 def experts_alone(folder, test):
     answerer = Answerer.load(folder)
     questions, processor = answerer.read(test, {}, lambda examples: examples)[0], copy.copy(answerer.processor)
-    if is_kept := processor.grounder is not None:
-        mix = answerer.model.mix
-        mix.grounder_weight.zero_()
+    if mix := answerer.model.mix:
+        for name in ("grounder_weight", "probe_weight"):
+            getattr(mix, name, torch.empty(0)).zero_()
         mix.bias = torch.where(mix.network_weights > 0, 0, -1e3)
-    else:
-        processor.grounder = Grounder.from_name(DEFAULT_GROUNDER).in_half(True)
+    if not (is_kept := processor.grounder is not None):
+        processor.grounder = Grounder.from_name(DEFAULT_GROUNDER).at_its_quickest()
         processor.answers = answerer.model.config.answers + common_answers()
     scores = grounder_scores(processor, questions)
     keys = score_keys(questions)
-    best = [processor.answers[np.argmax(scores[key])] for key in keys]
+    best = [processor.answers[scores(key)[0, : len(processor.answers)].argmax()] for key in keys]
     blip = percent(list(map(question_score, best, questions.columns["answers"])))
     return {"blip": blip, "network": percent(Outcome.of(answerer, questions).scores), "is_kept": is_kept}
 

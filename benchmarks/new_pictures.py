@@ -14,13 +14,15 @@ from transformers import BlipForQuestionAnswering, BlipProcessor, pipeline
 
 import hf_mcan
 from hf_mcan.features.encoding import pixels_of
+from hf_mcan.processing.grounder import Grounder
+from hf_mcan.processing.packing import with_packed_weights
 from hf_mcan.sharing.runner import Runner
 
 PEER = "Salesforce/blip-vqa-base"
 SUBJECTS = ["dog", "table", "woman", "bus", "umbrella"]
 FORMS = ["What color is the {}?", "Is there a {} in the picture?", "Where is the {}?", "What is next to the {}?"]
 QUESTIONS = [form.format(subject) for form in FORMS for subject in SUBJECTS]
-ENCODED_IN_A_TURN = 40
+ENCODED_IN_A_TURN = 16
 
 
 def photographs(folder, count):
@@ -39,15 +41,22 @@ def untrained(folder, picture, preset, **options):
     return pipeline("visual-question-answering", model=str(folder))
 
 
-def blip_asker():
-    """BLIP-VQA as it is published, in fp32 at 384 pixels, but encoding a picture once for all its questions."""
+def blip_asker(careful=False):
+    """BLIP-VQA as it is published, in fp32 at 384 pixels, but encoding a picture once for all its questions.
+
+    A `careful` user runs it at our resolution and precision.
+    """
     blip, processor = BlipForQuestionAnswering.from_pretrained(PEER).eval(), BlipProcessor.from_pretrained(PEER)
+    if careful:
+        ours = Grounder.from_name(PEER).at_its_quickest()
+        processor.image_processor.size = {"height": ours.image_size, "width": ours.image_size}
+        with_packed_weights(blip.to(ours.dtype), ours.int8)
     text = blip.config.text_config
 
     @torch.inference_mode()
     def ask(picture, questions):
         inputs = processor(Image.open(picture), questions, padding=True, return_tensors="pt")
-        seen = blip.vision_model(inputs.pixel_values).last_hidden_state
+        seen = blip.vision_model(inputs.pixel_values.to(blip.dtype), interpolate_pos_encoding=careful).last_hidden_state
         states = blip.text_encoder(
             inputs.input_ids, inputs.attention_mask, encoder_hidden_states=seen
         ).last_hidden_state
@@ -64,11 +73,10 @@ def pipeline_rows(rounds, encoded_pictures):
     with tempfile.TemporaryDirectory() as name:
         pictures = photographs(folder := Path(name), max(rounds + 1, encoded_pictures))
         askers = {preset: untrained(folder / preset, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
-        askers["fast, at 160 pixels"] = untrained(folder / "small", pictures[-1], "fast", image_size=160)
-        exact = askers["fast, in fp32"] = pipeline("visual-question-answering", model=str(folder / "fast"))
-        exact.processor.encoder = exact.processor.encoder.in_half(False)
-        hf_mcan.export(folder / "fast", folder / "exported", int8=True)
-        askers["fast, exported in int8"], blip = Runner(folder / "exported"), blip_asker()
+        for preset in ("fast", "balanced"):
+            hf_mcan.export(folder / preset, exported := folder / f"{preset}-onnx", int8=True)
+            askers[f"{preset}, exported in int8"] = Runner(exported)
+        askers["BLIP at our resolution and precision"], blip = blip_asker(careful=True), blip_asker()
 
         def against_blip(work, questions, names, rounds):
             calls = {"baseline": blip} | {name: askers[name] for name in names}
@@ -89,15 +97,15 @@ def pipeline_rows(rounds, encoded_pictures):
                 [sys.executable, *words, pictures[0], QUESTIONS[0]], check=True, capture_output=True
             )
 
-        encoders = {"baseline": exact.processor.encoder, "ours": askers["fast"].processor.encoder}
+        encoders = {"baseline": (ours := askers["fast"].processor.encoder).in_half(False), "ours": ours}
         turns = alternate(
             {name: encoding(one) for name, one in encoders.items()}, encoded_pictures // ENCODED_IN_A_TURN
         )
         encoded = {name: [sum(seconds)] for name, seconds in turns.items()}
         started = alternate(
             {
-                "baseline": command("-m", "hf_mcan", "ask", folder / "fast"),
-                "ours": command(folder / "exported/runner.py"),
+                "baseline": command("-m", "hf_mcan", "ask", folder / "balanced"),
+                "ours": command(folder / "balanced-onnx/runner.py"),
             },
             1,
         )

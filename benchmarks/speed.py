@@ -1,4 +1,4 @@
-"""MCAN-small at batch 64 beside a padded baseline, and the pipeline beside BLIP. On a GPU, only the first, in bf16."""
+"""MCAN-small at batch 64 beside a padded baseline, and the pipeline beside BLIP."""
 
 import argparse
 import copy
@@ -10,7 +10,6 @@ from unittest import mock
 import numpy as np
 import torch
 from measuring import alternate, publish, row, sizes
-from new_pictures import pipeline_rows
 from padded_mcan import REGIONS, WORDS, PaddedMCAN
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -21,7 +20,7 @@ from hf_mcan.processing.encoder import has_quick_bf16
 from hf_mcan.sharing.exporting import export_network
 
 BATCH = 64
-VQA_V2_TRAIN = 444_000
+HEADER = ["Work", "Against", "Ours (ms)", "Theirs (ms)", "Speed-up", "Our GFLOP/s"]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -102,8 +101,7 @@ def gigaflops(run, turn):
     return counter.get_total_flops() / 1e9
 
 
-def model_rows(rounds):
-    config = hf_mcan.MCANConfig()
+def model_rows(rounds, config, other_precisions):
     ours, baseline = hf_mcan.MCANForVisualQuestionAnswering(config).to(DEVICE), PaddedMCAN(config).to(DEVICE)
     assert ours.num_parameters() == sum(parameter.numel() for parameter in baseline.parameters())
     padded, tight = zip(*make_batches(config, rounds + 1), strict=True)
@@ -111,9 +109,9 @@ def model_rows(rounds):
 
     contenders = {"baseline": inference(baseline.eval(), padded), "ours": inference(ours.eval(), tight)}
     contenders["product"] = inference(lambda: product(left, right), [{}] * (rounds + 1))
-    if DEVICE == "cpu":
+    if other_precisions:
         contenders["int8"] = int8_inference(ours, tight)
-    if DEVICE == "cpu" and has_quick_bf16(torch.device(DEVICE)):
+    if other_precisions and has_quick_bf16(torch.device(DEVICE)):
         contenders["bf16"] = inference(copy.deepcopy(ours).bfloat16(), tight)
     answering = alternate(contenders, rounds)
     work = gigaflops(contenders["ours"], 1)
@@ -129,14 +127,13 @@ def model_rows(rounds):
     steps = alternate(contenders, max(rounds // 2, 1))
     rows.append(row("Training step", steps, "ours", gigaflops(contenders["ours"], 1)))
     rate = 2 * 2048**3 / 1e9 / statistics.median(answering["product"])
-    note = f"A 2048 x 2048 matrix product ran at {rate:,.0f} GFLOP/s."
-    if DEVICE == "cuda":
-        epoch = statistics.median(steps["ours"]) * VQA_V2_TRAIN / BATCH
-        note += f" At this pace an epoch of VQA v2 takes {epoch:.0f} s, loading aside."
-    return rows, note
+    return rows, f"A 2048 x 2048 matrix product ran at {rate:,.0f} GFLOP/s."
 
 
 if __name__ == "__main__":
+    from new_pictures import pipeline_rows  # it needs `datasets`, which gpu.py does not
+
+    assert DEVICE == "cpu", "Set CUDA_VISIBLE_DEVICES= for this table, or run `make gpu-check`."
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument(
@@ -144,11 +141,9 @@ if __name__ == "__main__":
     )
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    header = ["Work", "Against", "Ours (ms)", "Theirs (ms)", "Speed-up", "Our GFLOP/s"]
     if arguments.avx2:
         assert torch.backends.cpu.get_cpu_capability() == "AVX2"
-        publish("speed-avx2", header[:-1], [one[:-1] for one in pipeline_rows(arguments.rounds, 40)])
+        publish("speed-avx2", HEADER[:-1], [one[:-1] for one in pipeline_rows(arguments.rounds, 32)])
     else:
-        rows, note = model_rows(arguments.rounds)
-        rows += pipeline_rows(arguments.rounds, 1000) if DEVICE == "cpu" else []
-        publish(f"speed-{DEVICE}", header, rows, note)
+        rows, note = model_rows(arguments.rounds, hf_mcan.MCANConfig(), other_precisions=True)
+        publish("speed-cpu", HEADER, rows + pipeline_rows(arguments.rounds, 32), note)

@@ -28,7 +28,7 @@ WITH_GLOVE = [
     "mcan:question_encoder=lstm,freeze_words=false",
 ]
 # The scenes are plentiful and have few words, so a narrow model with no noise or dropout will do.
-SCENE_FLAGS = "--text-encoder none --epochs 8 --seeds 2"
+SCENE_FLAGS = "--text-encoder none --epochs 20 --seeds 3"
 SCENE_SETTINGS = "hidden_size=48 word_dim=48 feature_noise=0 dropout=0"
 OWN_FLAGS = {"mcan": ["--set=num_attention_heads=2"]}
 

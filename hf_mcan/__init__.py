@@ -11,6 +11,7 @@ from .evaluation.evaluating import evaluate
 from .evaluation.scores import METRIC_PATH, vqa_score
 from .features.extracting import extract
 from .features.inspecting import inspect
+from .features.lookup import cached_regions
 from .features.opening import load_regions
 from .features.store import FeatureStore
 from .labelling.labeller import label
@@ -48,6 +49,8 @@ from .support.errors import InputError
 from .training.comparison import compare
 from .training.demonstration import demo
 from .training.families import FAMILIES, Family, register_family
+from .training.options import Options
+from .training.preparing import prepare
 from .training.recipe import Recipe
 from .training.run import train
 
@@ -83,6 +86,7 @@ __all__ = [
     "MFBConfig",
     "MFBForVisualQuestionAnswering",
     "MFBModel",
+    "Options",
     "Recipe",
     "Regions",
     "VQACollator",
@@ -106,6 +110,7 @@ __all__ = [
     "load_regions",
     "normalize_answer",
     "predict",
+    "prepare",
     "publish",
     "register_backbone",
     "register_family",
@@ -116,5 +121,6 @@ __all__ = [
     "vqa_score",
 ]
 
+MCANProcessor.cached_regions = cached_regions  # type: ignore[method-assign, assignment]
 register_tasks()
 load_plugins()

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Context, Option
 
 from . import options as o
-from .options import library_keywords
+from .options import library_keywords, with_flags
 from .printing import say, say_answers, say_inspection, say_json, say_scores
 
 app = typer.Typer(
@@ -67,6 +67,7 @@ def demo(context: Context, output: o.Output = Path("demo-model"), device: o.Devi
 
 
 @app.command()
+@with_flags(o.READING, o.RUNNING, o.TRAINING)
 def train(
     context: Context,
     data: o.Data,
@@ -79,33 +80,12 @@ def train(
         str | None,
         Option(help="mcan, hiecoatt-parallel, hiecoatt-alternating, ban, dcn, mfb, mfh, butd, or a plug-in's."),
     ] = None,
-    from_model: o.FromModel = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="Seeds the weights and the order of the data.")] = 0,
     resume: Annotated[bool, Option("--resume", metavar="", help="Go on with the run in the output folder.")] = False,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
-    recipe: o.Recipe = None,
-    encoder: o.Encoder = None,
-    grid: o.Grid = None,
-    image_size: o.ImageSize = None,
-    text_encoder: o.TextEncoder = None,
-    glove: o.Glove = None,
-    epochs: o.Epochs = None,
     batch_size: Annotated[int | None, Option(help="Questions in one update.", rich_help_panel=o.MODEL)] = None,
     learning_rate: Annotated[float | None, Option(help="The peak rate.", rich_help_panel=o.MODEL)] = None,
-    settings: o.Set = None,
-    images: o.Images = None,
-    features: o.Features = None,
-    annotations: o.Annotations = None,
-    column: o.Column = None,
-    split: o.Split = None,
-    eval_split: o.EvalSplit = None,
-    feature_width: o.FeatureWidth = None,
-    skip_missing: o.SkipMissing = False,
-    device: o.Device = "auto",
-    preset: o.Preset = None,
-    layout: o.Layout = None,
-    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Train a model on questions about images, and save it."""
     record = library().train(**library_keywords(context, "as_json"))
@@ -119,18 +99,11 @@ def train(
 
 
 @app.command()
+@with_flags(o.READING)
 def inspect(
     context: Context,
     data: o.Data,
     as_json: o.Json = False,
-    images: o.Images = None,
-    features: o.Features = None,
-    annotations: o.Annotations = None,
-    column: o.Column = None,
-    split: o.Split = None,
-    feature_width: o.FeatureWidth = None,
-    layout: o.Layout = None,
-    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Say how DATA is read, and what is repeated, conflicting or missing in it."""
     (say_json if as_json else say_inspection)(library().inspect(**library_keywords(context, "as_json")))
@@ -172,6 +145,7 @@ def review(
 
 
 @app.command()
+@with_flags(o.READING, o.RUNNING)
 def evaluate(
     context: Context,
     model: o.Model,
@@ -181,23 +155,14 @@ def evaluate(
         str, Option(help="Whose VQA score: official-2021, mcan-vqa, mmf, lmms-eval or vizwiz.")
     ] = "official-2021",
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page of the errors.")] = None,
-    images: o.Images = None,
-    features: o.Features = None,
-    annotations: o.Annotations = None,
-    column: o.Column = None,
-    split: o.Split = None,
-    feature_width: o.FeatureWidth = None,
-    skip_missing: o.SkipMissing = False,
-    device: o.Device = "auto",
     results: Annotated[Path | None, Option(metavar="TABLE", help="Also write each question's result.")] = None,
-    layout: o.Layout = None,
-    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Score a model on questions with answers."""
     (say_json if as_json else say_scores)(library().evaluate(**library_keywords(context, "as_json")))
 
 
 @app.command()
+@with_flags(o.READING, o.RUNNING)
 def predict(
     context: Context,
     model: o.Model,
@@ -211,16 +176,6 @@ def predict(
     expect: Annotated[
         str | None, Option(metavar="DATA", help="A questions file whose ids must all be answered.")
     ] = None,
-    images: o.Images = None,
-    features: o.Features = None,
-    annotations: o.Annotations = None,
-    column: o.Column = None,
-    split: o.Split = None,
-    feature_width: o.FeatureWidth = None,
-    skip_missing: o.SkipMissing = False,
-    device: o.Device = "auto",
-    layout: o.Layout = None,
-    choice_key: o.ChoiceKey = None,
     questions: o.Questions = None,
     choices: o.Choices = None,
     threshold: o.Threshold = None,
@@ -287,6 +242,7 @@ def convert(
 
 
 @app.command()
+@with_flags(o.READING, o.RUNNING, o.TRAINING)
 def compare(
     context: Context,
     data: o.Data,
@@ -296,28 +252,7 @@ def compare(
         list[str] | None, Option("--model", help="NAME, or NAME:SETTING=VALUE,... May repeat. By default, all.")
     ] = None,
     seeds: Annotated[int, Option(min=1, help="Runs of each model.")] = 3,
-    recipe: o.Recipe = None,
-    encoder: o.Encoder = None,
-    grid: o.Grid = None,
-    image_size: o.ImageSize = None,
-    text_encoder: o.TextEncoder = None,
-    glove: o.Glove = None,
-    epochs: o.Epochs = None,
-    settings: o.Set = None,
-    images: o.Images = None,
-    features: o.Features = None,
-    annotations: o.Annotations = None,
-    column: o.Column = None,
-    split: o.Split = None,
-    eval_split: o.EvalSplit = None,
-    feature_width: o.FeatureWidth = None,
-    skip_missing: o.SkipMissing = False,
-    device: o.Device = "auto",
-    from_model: o.FromModel = None,
     redo: Annotated[list[str] | None, Option(metavar="MODEL", help="Train this model again. May repeat.")] = None,
-    preset: o.Preset = None,
-    layout: o.Layout = None,
-    choice_key: o.ChoiceKey = None,
 ) -> None:
     """Train several models alike, and write a table and a plot. Run it again to go on after an interruption."""
     library().compare(**library_keywords(context))

@@ -119,14 +119,21 @@ def blip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def grounded(blip, shapes, encoder, tmp_path_factory):
+def grounded(blip, shapes, default_parts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("grounded")
     settings = QUICK["settings"] | {"grounder": str(shutil.copytree(blip, folder / "blip"))}
-    options = QUICK | {"epochs": 20, "settings": settings}
-    hf_mcan.train(shapes / "train.csv", folder / "model", encoder=encoder, preset="balanced", **options)
+    options = default_parts | {"epochs": 20, "settings": settings}
+    hf_mcan.train(shapes / "train.csv", folder / "model", preset="balanced", **options)
     shutil.rmtree(folder / "blip")
-    assert hf.AutoConfig.from_pretrained(folder / "model").has_grounder
+    assert len(hf.AutoConfig.from_pretrained(folder / "model").probe_shape) == 4  # it reads the grounder's state too
     return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def default_parts(blip, text_encoder, tmp_path_factory):
+    """Keywords for a tiny model that has every part of the default."""
+    encoder = make_encoder("siglip-with-text", tmp_path_factory.mktemp("siglip"))
+    return {"encoder": encoder, "text_encoder": text_encoder, "settings": {"grounder": str(blip), "hidden_size": 32}}
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.private = {}, set()
+        self.needs_token = False
 
 
 @contextmanager
@@ -76,7 +77,9 @@ class Handler(BaseHTTPRequestHandler):
         name, action, file = re.fullmatch(r"/([^/]+/[^/]+)(?:/([^/]+)/[^/]+/?(.*))?|.*", path).groups()
         files = self.server.repositories.get(name, {})
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        if action in (None, "revision"):
+        if self.server.needs_token and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply({"error": "Log in"}, 401, X_Error_Code="RepoNotFound")
+        elif action in (None, "revision"):
             self.reply(
                 {
                     "id": name,

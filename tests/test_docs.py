@@ -43,7 +43,8 @@ def anchors(page):
 @pytest.fixture
 def readers_folder(shapes, trained, encoder, text_encoder, blip, picture, tmp_path, monkeypatch):
     shutil.copytree(shapes, tmp_path, dirs_exist_ok=True)
-    shutil.copy(shapes / "test.csv", tmp_path / "more.csv")
+    for name in ("more.csv", "validation.csv"):
+        shutil.copy(shapes / "test.csv", tmp_path / name)
     Image.open(picture).save(tmp_path / "picture.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hf_mcan.training.choosing, "DEFAULT_ENCODER", encoder)

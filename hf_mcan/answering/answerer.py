@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ..features.answer_vectors import cached_vectors
 from ..features.grounding import grounder_scores
-from ..features.joining import DataOptions, QuestionReader, Questions
+from ..features.joining import DataOptions, QuestionReader, Questions, inputs_of
 from ..models.choices import ChoiceMasks, Choices, offering
 from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
@@ -24,9 +25,11 @@ from ..support.errors import InputError
 from ..support.files import StrPath
 from ..support.outputs import check_ours, check_spared, check_writable, paths_among
 from ..support.runtime import gathered, logger, my_share, progress
-from .collator import VQACollator
+from .collator import IMAGE_INPUTS, VQACollator
+from .workers import CONTEXT, worker_count
 
 BATCH_SIZE = 64
+MANY_BATCHES = 100  # which repay the start of loader workers
 
 Reduce = Callable[[VQAForAnswering, Tensor, Choices], list]  # from a batch's logits, something for each question
 
@@ -59,13 +62,18 @@ class Answerer:
         return cls(network, processor.to(network.device), folder=network.name_or_path)
 
     def read(
-        self, data: Any, options: DataOptions, check: Callable[[Any], Any], *outputs: StrPath | None
+        self,
+        data: Any,
+        options: DataOptions,
+        check: Callable[[Any], Any],
+        *outputs: StrPath | None,
+        with_rows: bool = False,
     ) -> tuple[Questions, Any]:
         """The questions, ready to answer, and their examples. Those and `outputs` are checked before any encoding."""
         reader = QuestionReader(options, self.model.config.visual_feat_dim)
         for output in (written := [one for one in outputs if one is not None]):
-            self.check_output(output, reader.inputs(data))
-        examples = check(reader.examples(data, options.get("split")))
+            self.check_output(output, inputs_of(options, data))
+        examples = check(reader.examples(data, options.get("split"), with_rows=with_rows))
         if written and getattr(examples.features.get("image"), "dtype", None) == "string":
             check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
         check_ours(*written)
@@ -103,7 +111,7 @@ class Answerer:
 
     def _map(self, questions: Questions, reduce: Reduce) -> list:
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
-        batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
+        batches = my_share([rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)])
         results: list[tuple[int, Any]] = []
         with self.evaluating(), within_memory("One question does not fit. Use fewer regions, or another --device."):
             choices = questions.choices
@@ -111,24 +119,34 @@ class Answerer:
             grounded = grounder_scores(processor, questions)
             collate = VQACollator(processor, None, questions.regions, self.text_states, True, grounded)
             masks = ChoiceMasks(model.config.answers, self.model.config.num_labels, self.barred)
-            for batch in progress(my_share(batches), "Answering", "batches", leave=False):
+            loaded = progress(_loader(questions, batches, collate, model.device), "Answering", "batches", leave=False)
+            for inputs, batch in zip(loaded, batches, strict=True):
                 offered = [choices[row] for row in batch]
-                logits = _run(model, [questions[row] for row in batch], collate, masks(offered))
+                logits = _run(model, inputs | {"choice_mask": masks(offered)})
                 results += zip(batch, reduce(model, logits, offered), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
 
-def _run(model: VQAForAnswering, examples: list[dict], collate: VQACollator, mask: Tensor) -> Tensor:
+def _loader(questions: Any, batches: list[list[int]], collate: VQACollator, device: torch.device) -> DataLoader:
+    is_long = len(batches) > MANY_BATCHES
+    workers = worker_count(device, lambda: collate([questions[row] for row in batches[0]])) if is_long else 0
+    options: Any = {"num_workers": workers, "multiprocessing_context": CONTEXT if workers else None}
+    # With no generator of its own, it would draw from a training run's.
+    return DataLoader(questions, batch_sampler=batches, collate_fn=collate, generator=torch.Generator(), **options)
+
+
+def _run(model: VQAForAnswering, inputs: dict[str, Tensor]) -> Tensor:
     """The logits. A batch that does not fit in memory is run in halves."""
     try:
-        inputs = {name: value.to(model.device) for name, value in (collate(examples) | {"choice_mask": mask}).items()}
-        return model(**inputs, return_dict=True).logits
+        return model(**{name: value.to(model.device) for name, value in inputs.items()}, return_dict=True).logits
     except (MemoryError, RuntimeError) as error:
-        if len(examples) == 1 or not is_out_of_memory(error):
+        if len(inputs["input_ids"]) == 1 or not is_out_of_memory(error):
             raise
-    half = len(examples) // 2
-    return torch.cat([_run(model, examples[part], collate, mask[part]) for part in (slice(half), slice(half, None))])
+    images, half = inputs.get("image_index", slice(None)), len(inputs["input_ids"]) // 2
+    rows = {name: one[images] if name in IMAGE_INPUTS else one for name, one in inputs.items() if name != "image_index"}
+    halves = ({name: value[part] for name, value in rows.items()} for part in (slice(half), slice(half, None)))
+    return torch.cat([_run(model, one) for one in halves])
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:

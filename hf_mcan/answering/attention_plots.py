@@ -1,4 +1,4 @@
-"""Draws an `Explanation`: the weights on the picture, the answers, the weights on the words, and attention maps."""
+"""Draws an `Explanation`: its heatmap, answers and words, and any levels and attention maps."""
 
 import textwrap
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 from PIL import Image
 
 from ..support.errors import need
-from ..support.figures import BLUE, new_figure
+from ..support.figures import BLUE, GREY, new_figure
 from ..support.files import StrPath
+from .occlusion import boxes_of
+from .overlay import COLOURS, overlay
 
 MAP_TITLES = {
     "text_attentions": "Words attend to words",
@@ -16,80 +18,69 @@ MAP_TITLES = {
     "cross_attentions": "Regions attend to words",
 }
 DRAWN_BOXES, LABELLED_ITEMS, DRAWN_WORDS = 5, 40, 10
-DIMMING = 0.7
-FULL_LIGHT = 0.6  # of the greatest weight
+ROW_HEIGHT = 4.6
 
 
 def plot_explanation(explanation: Any, maps: dict[str, np.ndarray], maps_title: str, file: StrPath | None) -> Any:
-    levels = explanation.levels
-    texts = explanation.question + "".join(one["answer"] for one in explanation.answers)
-    is_one = len(levels) == 1
-    height = (4.4 if is_one else 8.4) + 4.2 * bool(maps)
-    with new_figure(13 if maps else 9 if is_one else 11, height, file, texts) as figure:
-        figure.suptitle(
-            textwrap.fill(textwrap.shorten(explanation.question, 240) or explanation.question[:80], 80), fontsize=13
-        )
-        parts = figure.subfigures(1 + bool(maps), squeeze=False, height_ratios=[height - 4.2, 4.2] if maps else None)
-        images, words = ([f"{kind} {name}" for name in levels] for kind in ("image", "words"))
-        if is_one:
-            panels = parts[0, 0].subplot_mosaic(
-                [[*images, "answers"], [*images, *words]], height_ratios=[2, 3], width_ratios=[3, 2]
-            )
-        else:
-            panels = parts[0, 0].subplot_mosaic([images, words, ["answers"] * len(levels)], height_ratios=[3, 2, 1.3])
-        _draw_answers(explanation, panels["answers"])
-        for name, level in levels.items():
-            _draw_regions(explanation, level, panels[f"image {name}"], numbered=bool(maps))
-            _draw_words(level, panels[f"words {name}"])
-            if name:
-                panels[f"image {name}"].set_title(f"{name.capitalize()} level")
+    """A row for the evidence. Attention gets one if there are several levels or `maps`, and those get another."""
+    levels = explanation.levels if maps or len(explanation.levels) > 1 else {}
+    texts, rows = (
+        explanation.question + "".join(one["answer"] for one in explanation.answers),
+        1 + bool(levels) + bool(maps),
+    )
+    with new_figure(13 if levels else 9, ROW_HEIGHT * rows, file, texts) as figure:
+        title = textwrap.shorten(explanation.question, 240) or explanation.question[:80]
+        figure.suptitle(textwrap.fill(title, 80), fontsize=13)
+        top, *others = figure.subfigures(rows, squeeze=False)[:, 0]
+        panels = top.subplot_mosaic("PA;PW", height_ratios=[2, 3], width_ratios=[3, 2])
+        _draw_evidence(explanation, panels["P"])
+        _draw_answers(explanation, panels["A"])
+        _draw_words(explanation.word_evidence, panels["W"], "Evidence in the words")
+        if levels:
+            columns = others[0].subplots(2, len(levels), squeeze=False, height_ratios=[3, 2]).T
+            for (name, level), (above, below) in zip(levels.items(), columns, strict=True):
+                _draw_attention(explanation, level, above, numbered=bool(maps))
+                above.set_title(f"{name.capitalize()} level" if name else "Attention to the regions")
+                _draw_words(level.words, below, "Attention to the words")
         if maps:
-            for axes, (kind, weights) in zip(
-                parts[1, 0].subplots(1, len(maps), squeeze=False)[0], maps.items(), strict=True
-            ):
-                _draw_map(explanation, axes, kind, weights)
-            parts[1, 0].suptitle(maps_title)
+            for axes, kind in zip(others[1].subplots(1, len(maps), squeeze=False)[0], maps, strict=True):
+                _draw_map(explanation, axes, kind, maps[kind])
+            others[1].suptitle(maps_title)
     return figure
 
 
-def spotlight(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """What has weight keeps its own colours, and the rest is dimmed."""
-    light = (heat / max(FULL_LIGHT * heat.max(), 1e-12)).astype(np.float32)
-    smooth = np.asarray(Image.fromarray(light).resize(picture.size, Image.Resampling.BICUBIC)).clip(0, 1)
-    return Image.fromarray((np.asarray(picture) * (1 - DIMMING * (1 - smooth[..., None]))).round().astype(np.uint8))
+def _draw_picture(explanation: Any, heat: np.ndarray, axes: Any) -> tuple[int, int]:
+    picture = explanation.picture or Image.new("RGB", (400, 400), "lightgrey")
+    width, height = (max(round(side * 700 / max(picture.size)), 1) for side in picture.size)
+    axes.imshow(overlay(picture.resize((width, height)), heat), extent=(0, width, height, 0))
+    axes.set(xticks=[], yticks=[])
+    return width, height
 
 
-def _draw_regions(explanation: Any, level: Any, axes: Any, numbered: bool) -> None:
-    weights, grid, boxes = level.regions, explanation.regions.grid, explanation.regions.boxes
-    if boxes is None and grid is None:
-        axes.bar(range(len(weights)), weights, color=BLUE)
-        axes.set(title="Weight on each region", xlabel="Region")
+def _draw_evidence(explanation: Any, axes: Any) -> None:
+    if (heat := explanation.heatmap) is None:
+        axes.bar(range(len(explanation.region_weights)), explanation.region_weights, color=BLUE)
+        axes.set(title="Attention to each region", xlabel="Region")
         return
-    picture = (explanation.picture or Image.new("RGB", (400, 400), "lightgrey")).copy()
-    picture.thumbnail((1000, 1000))
-    width, height = picture.size
-    picture = picture.resize(
-        (width * (zoom := max(400 // max(width, height), 1)), height * zoom), Image.Resampling.NEAREST
-    )
-    axes.imshow(picture if grid is None else spotlight(picture, level.heat), extent=(0, width, height, 0))
-    axes.set(xticks=[], yticks=[], xlim=(0, width), ylim=(height, 0), title="Weight on the image")
-    shown = np.argsort(-weights)[:DRAWN_BOXES]
-    if grid is not None:
-        cells, whole = grid[0] * grid[1], explanation.regions.whole
-        has_whole = whole is not None and whole < len(weights)
-        axes.set_xlabel(
-            "Lighter is more" + (f"; the picture as a whole gets {weights[whole]:.2f}" if has_whole else "")
-        )
-        shown = np.arange(min(cells, len(weights)) if numbered and cells <= LABELLED_ITEMS * 2 else 0)
-    for index in shown if boxes is not None else []:
-        left, top, right, bottom = boxes[index] * (width, height, width, height)
-        label = str(index) if grid else f"{index}: {weights[index]:.2f}"
-        axes.text(left, top, label, va="top", color="white", size=8, bbox={"color": "black", "alpha": 0.6, "pad": 1})
-        if grid is None:
-            style = {"fill": False, "color": "#ff3b30", "linewidth": 0.5 + 3 * weights[index] / weights.max()}
-            axes.add_patch(
-                need("matplotlib.patches", "plot").Rectangle((left, top), right - left, bottom - top, **style)
-            )
+    _draw_picture(explanation, heat, axes)
+    axes.set_title(f"Evidence for “{explanation.answers[0]['answer'][:40]}”")
+    colours, scales = need("matplotlib.colors", "plot"), need("matplotlib.cm", "plot")
+    ramp = colours.LinearSegmentedColormap.from_list("evidence", COLOURS)
+    legend = scales.ScalarMappable(colours.Normalize(0, max(heat.max(), 1e-6)), ramp)
+    axes.figure.colorbar(legend, ax=axes, shrink=0.8, label="Fall of its logit when hidden")
+
+
+def _draw_attention(explanation: Any, level: Any, axes: Any, numbered: bool) -> None:
+    weights, boxes = level.regions, boxes_of(explanation.regions)
+    if boxes is None:
+        axes.bar(range(len(weights)), weights, color=BLUE)
+        return
+    size, heaviest = _draw_picture(explanation, level.heat, axes), np.argsort(-weights[: len(boxes)])
+    for index in heaviest[: LABELLED_ITEMS if explanation.regions.grid else DRAWN_BOXES] if numbered else []:
+        if index != explanation.regions.whole:
+            left, top, right, bottom = boxes[index] * (size * 2)
+            axes.plot([left, right, right, left, left], [top, top, bottom, bottom, top], color="white", linewidth=0.6)
+            axes.text(left, top, str(index), va="top", color="white", size=8, bbox={"color": "black", "pad": 1})
 
 
 def _draw_answers(explanation: Any, axes: Any) -> None:
@@ -99,13 +90,12 @@ def _draw_answers(explanation: Any, axes: Any) -> None:
     axes.set(title="Answers", xlim=(0, 1.15), xticks=[0, 0.5, 1], ylim=(len(names) - 0.5, -0.5))
 
 
-def _draw_words(level: Any, axes: Any) -> None:
+def _draw_words(words: list[tuple[str, float]], axes: Any, title: str) -> None:
     """Of a long question, the heaviest words, in their order."""
-    places = sorted(np.argsort([-weight for _, weight in level.words], kind="stable")[:DRAWN_WORDS])
-    axes.barh(range(len(places)), [level.words[place][1] for place in places], color=BLUE)
-    axes.set_yticks(range(len(places)), [level.words[place][0][:20] for place in places], size=9)
-    axes.set_ylim(max(len(places), 1) - 0.5, -0.5)
-    axes.set_title("Weight on each word" if len(places) == len(level.words) else "Weight on the heaviest words")
+    shown = [words[place] for place in sorted(np.argsort([-one for _, one in words], kind="stable")[:DRAWN_WORDS])]
+    axes.barh(range(len(shown)), [one for _, one in shown], color=[BLUE if one > 0 else GREY for _, one in shown])
+    axes.set_yticks(range(len(shown)), [word[:20] for word, _ in shown], size=9)
+    axes.set(ylim=(max(len(shown), 1) - 0.5, -0.5), title=title)
 
 
 def _draw_map(explanation: Any, axes: Any, kind: str, weights: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..features.grounding import score_key
+from ..features.grounding import Grounded, score_key
 from ..models.choices import ChoiceMasks
 from ..processing.processor import MCANProcessor
 from ..questions.answer_list import AnswerList
@@ -15,14 +15,8 @@ from ..questions.image_files import file_id
 from ..questions.references import References
 from ..support.errors import InputError
 
-VISUAL_INPUTS = (
-    "visual_feats",
-    "visual_attention_mask",
-    "visual_pos",
-    "whole_region",
-    "pixel_values",
-    "grounded_feats",
-)
+IMAGE_INPUTS = ("visual_feats", "visual_attention_mask", "visual_pos", "whole_region", "pixel_values")
+VISUAL_INPUTS = (*IMAGE_INPUTS, "grounded_feats")
 
 
 def token_key(ids: Sequence[int]) -> str:
@@ -41,6 +35,7 @@ class VQACollator:
         text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
         grounded: A grounder's scores, by `score_key`. Without them, it answers each batch.
+        allow_unknown: A question whose answers are all outside the config's list gets labels of 0, as in the papers.
     """
 
     def __init__(
@@ -50,15 +45,19 @@ class VQACollator:
         regions: Mapping[str, Any] | None = None,
         text_states: Mapping[str, Any] | None = None,
         share_images: bool = False,
-        grounded: Mapping[str, np.ndarray] | None = None,
+        grounded: Grounded | None = None,
+        allow_unknown: bool = False,
     ) -> None:
         self.processor, self.regions, self.grounded = processor, regions, grounded
-        self.text_states, self.share_images = text_states, share_images
+        self.text_states, self.share_images, self.allow_unknown = text_states, share_images, allow_unknown
+        self.config = config
         self.answers = None if config is None else AnswerList.of(config)
         self.choice_masks = None if config is None else ChoiceMasks(config.answers)
         self.vote_shares = config is not None and config.loss != "bce"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        if self.answers is not None and len(self.answers.names) != self.config.num_labels:  # answers were added since
+            self.answers, self.choice_masks = AnswerList.of(self.config), ChoiceMasks(self.config.answers)
         first = examples[0]
         if "input_ids" in first:
             if np.ndim(first["input_ids"]) == 2:  # the processor was called on each example alone
@@ -89,7 +88,7 @@ class VQACollator:
             ]
             if self.grounded is not None:
                 asked = map(score_key, keys, questions, (example.get("choices") for example in examples))
-                inputs["grounded_feats"] = np.concatenate([self.grounded[key] for key in asked])
+                inputs["grounded_feats"] = np.concatenate(list(map(self.grounded, asked)))
             if self.share_images:
                 rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
                 inputs["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
@@ -104,17 +103,23 @@ class VQACollator:
         references = [_references(example) for example in examples]
         if self.answers is None or not any(references):
             return {}
-        labels = np.zeros((len(examples), len(self.answers.names)), np.float32)
-        for row, answers in zip(labels, references, strict=True):
-            for index, target in self.answers.targets(answers, self.vote_shares).items():
-                row[index] = target
-        if self.answers.names[0] == "LABEL_0" and not labels.any():
-            raise InputError("The config's answers have no names, so no example can match one. Give it `id2label`.")
+        labels = self.answers.dense_targets(references, self.vote_shares)
+        unknown = [answers for answers, row in zip(references, labels, strict=True) if not row.any()]
+        if not self.allow_unknown and (unknown := [one for one in unknown if not self.answers.targets(one)]):
+            raise InputError(
+                f"The answer {next(iter(unknown[0]), '')[:80]!r} is not in the config's `id2label`. Add it with "
+                "`model.add_answers`, leave its row out, or pass `allow_unknown=True` to give it labels of 0."
+            )
         return {"labels": labels}
 
 
 def _references(example: Mapping[str, Any]) -> References:
-    answers = example.get("answers") or ([] if example.get("answer") is None else [str(example["answer"])])
+    answers = example.get("answers") or ([] if example.get("answer") is None else [example["answer"]])
+    if not all(isinstance(one, str) for one in answers):
+        raise InputError(
+            f"The answer {answers[0]!r} is not text, and a number may be a `ClassLabel`'s index. Read the data with "
+            "`hf_mcan.load_examples` or `hf_mcan.prepare`, which name it."
+        )
     return References.of(answers, example.get("answer_scores"))
 
 

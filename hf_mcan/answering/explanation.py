@@ -1,7 +1,7 @@
-"""What a model attended to, as numbers and as pictures."""
+"""The evidence for an answer and what the network attended to, as numbers and as pictures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +22,15 @@ from ..support.files import Paths, StrPath
 from ..support.outputs import paths_among
 from .answerer import Answerer
 from .attention_plots import plot_explanation
-from .levels import Level, weights_on_parts, written_words
+from .levels import Level, written_words
+from .occlusion import picture_evidence, region_evidence, word_evidence
+from .overlay import resized
+
+MAP_AXES = {
+    "text_attentions": ("text", "text"),
+    "visual_attentions": ("visual", "visual"),
+    "cross_attentions": ("visual", "text"),
+}
 
 
 @dataclass
@@ -30,11 +38,14 @@ class Explanation:
     """
     Args:
         answers: The best answers, as the pipeline gives them.
+        heatmap: (height, width) of the picture: how far the best answer's logit falls when that place is hidden.
+            It is (20, 20) without a picture, and None if the regions have no places.
+        word_evidence: Each word as it was written, and how far the logit falls without it.
         words: The question's tokens.
-        word_weights, region_weights: The final attention, averaged over glimpses.
+        word_weights, region_weights: The network's final attention, averaged over glimpses.
         maps: A (layers, heads, from, to) array for each of `text_attentions`, `visual_attentions` and
             `cross_attentions` that the model has.
-        levels: What is drawn: one `Level`, or HieCoAtt's `word`, `phrase` and `question`.
+        levels: That attention as one `Level`, or as HieCoAtt's `word`, `phrase` and `question`.
     """
 
     question: str
@@ -45,52 +56,49 @@ class Explanation:
     regions: Regions
     region_weights: np.ndarray
     maps: dict[str, np.ndarray]
-    levels: dict[str, Level] = field(default_factory=dict)
+    levels: dict[str, Level]
+    heatmap: np.ndarray | None
+    word_evidence: list[tuple[str, float]]
 
     @classmethod
     def of(
         cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5, choices: Any = None
     ) -> Self:
-        processor = answerer.processor.to(answerer.model.device)
-        picture = (
-            None if image is None else read_picture(image, least_side=getattr(processor.encoder, "least_side", None))
-        )
-        regions = processor.to_regions([picture])[0] if regions is None else regions
-        offered = [checked(choices or None)]
-        with answerer.evaluating():
-            model, inputs = batch_for(answerer.model, processor, [regions], [question], offered)
-            output = model(**inputs.to(model.device), output_attentions=True, return_dict=True)
-            regions = _regions_read(answerer, inputs, regions)
-            on_parts = weights_on_parts(model, inputs, regions)
+        processor, picture = answerer.processor, None if image is None else read_picture(image)
+        given, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
+        model, inputs, output = _answered(answerer, given, question, offered, output_attentions=True)
+        regions, best = _regions_read(answerer, inputs, given), int(output.logits.argmax())
         words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
         # Models from OpenVQA also weigh their own padding, which is left out here.
         sizes = {"text": len(words), "visual": len(regions.features[: processor.max_regions])}
-        axes = {
-            "text_attentions": ("text", "text"),
-            "visual_attentions": ("visual",) * 2,
-            "cross_attentions": ("visual", "text"),
-        }
         maps = {
             kind: torch.cat(output[kind])[..., : sizes[source], : sizes[target]].float().cpu().numpy()
-            for kind, (source, target) in axes.items()
+            for kind, (source, target) in MAP_AXES.items()
             if kind in output
         }
-        on_words, on_regions = (
-            output[f"{side}_weights"][0, :, :size].float().cpu().numpy() for side, size in sizes.items()
-        )
+        on_words, on_regions = (output[f"{side}_weights"][0, :, : sizes[side]].float().cpu().numpy() for side in sizes)
         written = written_words(processor.tokenizer, question, len(words))
         glimpses = {name: slice(n, n + 1) for n, name in enumerate(model.model.glimpse_names)} or {"": slice(None)}
-        levels = {
-            name: Level.of(
-                written, on_words[own], regions, on_regions[own], None if on_parts is None else on_parts[own]
+        levels = {name: Level.of(written, on_words[own], regions, on_regions[own]) for name, own in glimpses.items()}
+
+        def logits(images: Sequence[Any], questions: Sequence[str]) -> np.ndarray:
+            grown, batch = batch_for(
+                answerer.model, processor, processor.to_regions(images), questions, offered * len(images)
             )
-            for name, own in glimpses.items()
-        }
-        answers = model.top_answers(output.logits, top_k, offered)[0]
-        return cls(question, answers, words, on_words.mean(0), picture, regions, on_regions.mean(0), maps, levels)
+            with answerer.evaluating():
+                return grown(**batch.to(grown.device), return_dict=True).logits[:, best].float().cpu().numpy()
+
+        by_word = word_evidence(logits, given, [text for text, _ in written])
+        if picture is not None and processor.encoder is not None:
+            heat: Any = picture_evidence(logits, picture, question)
+        else:
+            heat = region_evidence(logits, regions, question) if model.model.image_blocks is None else None
+        heat = heat if heat is None or picture is None else resized(heat, picture.size)
+        answers, weights = model.top_answers(output.logits, top_k, offered)[0], on_regions.mean(0)
+        return cls(question, answers, words, on_words.mean(0), picture, regions, weights, maps, levels, heat, by_word)
 
     def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> Any:
-        """Draw the image weights, the answers and the word weights. Returns a matplotlib figure.
+        """Draw the heatmap, the answers and the words' evidence. Returns a matplotlib figure.
 
         With `layer` or `head`, counted from 0, also draw those attention maps. The defaults are the last layer and the
         mean of the heads.
@@ -108,6 +116,21 @@ class Explanation:
         return {kind: maps[layer].mean(0) if head is None else maps[layer, head] for kind, maps in self.maps.items()}
 
 
+def _regions_of(answerer: Answerer, image: Any, regions: Any) -> Any:
+    if regions is not None:
+        return regions
+    processor = answerer.processor.to(answerer.model.device)
+    return processor.to_regions([read_picture(image, least_side=getattr(processor.encoder, "least_side", None))])[0]
+
+
+def _answered(answerer: Answerer, regions: Any, question: str, offered: list, **options: bool) -> tuple[Any, Any, Any]:
+    """The model that has these choices, its inputs and its output."""
+    with answerer.evaluating():
+        model, inputs = batch_for(answerer.model, answerer.processor, [regions], [question], offered)
+        return model, inputs, model(**inputs.to(model.device), **options, return_dict=True)
+
+
+@torch.no_grad()
 def _regions_read(answerer: Answerer, inputs: Any, given: Any) -> Regions:
     """A model that owns image blocks makes its regions itself."""
     blocks, encoder = answerer.model.model.image_blocks, answerer.processor.encoder
@@ -128,34 +151,32 @@ def explain(
     device: Device = AUTO,
     choices: Sequence[str] | None = None,
 ) -> Explanation:
-    """Answer one question and keep the attention behind the answer; `.plot("why.png")` draws it.
+    """Answer one question and find the evidence for the answer; `.plot("why.png")` draws it.
 
     Args:
         model: A saved model, a pipeline, a loaded model, or a model and its processor.
-        image: The picture. With `regions` it is only drawn, and may be None.
+        image: The picture. With `regions` it may be None.
         regions: Ready-made regions, for a model with no image encoder.
         features: Feature files to look the regions up in. `image` is then a path or an id.
         choices: The only answers that may be given. They need not be known ones.
     """
-    return _explain(Answerer.load(model, device), image, question, regions, features, top_k, choices)
+    answerer = Answerer.load(model, device)
+    image, regions = _looked_up(answerer, image, regions, features, top_k)
+    return Explanation.of(answerer, image, question, regions, top_k, choices)
 
 
-def _explain(
-    answerer: Answerer, image: Any, question: str, regions: Any, features: Paths, top_k: int, choices: Any
-) -> Explanation:
+def _looked_up(answerer: Answerer, image: Any, regions: Any, features: Paths, top_k: int) -> tuple[Any, Any]:
+    """The picture and its regions, either of which may be None."""
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
-    if features:
-        available = load_regions(features, width=answerer.model.config.visual_feat_dim)
-        name = str(image)
-        is_picture = Path(name).suffix.lower() in IMAGE_SUFFIXES and Path(name).is_file()
-        [key], problems = match_features(
-            [(name, name, file_digest(name)) if is_picture else (name, None, None)], available
-        )
-        if problems:
-            raise InputError(f"The features have no image {key}.")
-        image, regions = image if is_picture else None, available[key]
-    return Explanation.of(answerer, image, question, regions, top_k, choices)
+    if not features:
+        return image, regions
+    available, name = load_regions(features, width=answerer.model.config.visual_feat_dim), str(image)
+    is_picture = Path(name).suffix.lower() in IMAGE_SUFFIXES and Path(name).is_file()
+    [key], problems = match_features([(name, name, file_digest(name)) if is_picture else (name, None, None)], available)
+    if problems:
+        raise InputError(f"The features have no image {key}.")
+    return image if is_picture else None, available[key]
 
 
 def ask(
@@ -178,7 +199,9 @@ def ask(
     """
     answerer = Answerer.load(model, device)
     answerer.check_output(plot, paths_among(image))
-    explanation = _explain(answerer, image, question, None, features, top_k, choices)
+    image, regions = _looked_up(answerer, image, None, features, top_k)
+    regions, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
     if plot is not None:
-        explanation.plot(plot, layer, head)
-    return [one for one in explanation.answers if not one["score"] < (threshold or 0)]
+        Explanation.of(answerer, image, question, regions, top_k, choices).plot(plot, layer, head)
+    grown, _, output = _answered(answerer, regions, question, offered)
+    return [one for one in grown.top_answers(output.logits, top_k, offered)[0] if not one["score"] < (threshold or 0)]

@@ -1,14 +1,13 @@
 """Attention as a reader wants to see it: on the words as they were written, and on places in the picture."""
 
-import math
 import unicodedata
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from ..processing.regions import Regions, grid_boxes
+from ..processing.regions import Regions
+from .occlusion import boxes_of, painted
 
 Written = list[tuple[str, list[int]]]  # each word, and the places of its tokens
 
@@ -19,8 +18,7 @@ class Level:
     Args:
         words: Each word with the weight on its tokens. The tokenizer's own marks are left out.
         regions: The weight on each region.
-        heat: For a grid, (rows, columns). Where it is finer than the model's, each cell keeps its own weight, which its
-            parts share as the same attention would weigh them.
+        heat: Those weights over the picture, as (rows, columns), if the regions have places.
     """
 
     words: list[tuple[str, float]]
@@ -28,40 +26,14 @@ class Level:
     heat: np.ndarray | None
 
     @classmethod
-    def of(
-        cls,
-        written: Written,
-        on_words: np.ndarray,
-        regions: Regions,
-        on_regions: np.ndarray,
-        on_parts: np.ndarray | None,
-    ) -> Self:
+    def of(cls, written: Written, on_words: np.ndarray, regions: Regions, on_regions: np.ndarray) -> Self:
         """From (glimpses, items) weights."""
-        words, weights, heat = (
-            [(text, float(on_words.mean(0)[places].sum())) for text, places in written],
-            on_regions.mean(0),
-            None,
-        )
+        words = [(text, float(on_words.mean(0)[places].sum())) for text, places in written]
+        weights, boxes = on_regions.mean(0), boxes_of(regions)
         if regions.grid is not None:
-            rows, columns = regions.grid
-            heat = np.pad(weights, (0, rows * columns))[: rows * columns].reshape(rows, columns)
-            if on_parts is not None:
-                side = math.isqrt(on_parts.shape[1])
-                parts = on_parts.mean(0).reshape(rows, side // rows, columns, side // columns) + 1e-12
-                heat = (heat[:, None, :, None] * parts / parts.sum((1, 3), keepdims=True)).reshape(side, side)
-        return cls(words, weights, heat)
-
-
-def weights_on_parts(model: Any, inputs: Any, regions: Regions) -> np.ndarray | None:
-    """(glimpses, parts), from asking again with the finer grid in the cells' place."""
-    if (parts := getattr(regions, "parts", None)) is None or model.config.blind:
-        return None
-    boxes = grid_boxes(side := math.isqrt(len(parts)), side)
-    features, places = (torch.tensor(one[None], device=model.device) for one in (parts, boxes))
-    output = model.model(
-        inputs.input_ids, inputs.attention_mask, features, None, places, output_attentions=True, return_dict=True
-    )
-    return output.visual_weights[0].float().cpu().numpy() if output.visual_weights.shape[-1] == len(parts) else None
+            cells = regions.grid[0] * regions.grid[1]
+            return cls(words, weights, np.pad(weights, (0, cells))[:cells].reshape(regions.grid))
+        return cls(words, weights, None if boxes is None else painted(boxes[: len(weights)], weights))
 
 
 def written_words(tokenizer: Any, question: str, tokens: int) -> Written:
@@ -74,9 +46,7 @@ def written_words(tokenizer: Any, question: str, tokens: int) -> Written:
         if word is None:
             continue
         start, end = encoded.token_to_chars(place)
-        is_wide = any(
-            unicodedata.name(letter, "").startswith("CJK") for letter in question[start:end]
-        )  # no spaces to go by
+        is_wide = any(unicodedata.name(one, "").startswith("CJK") for one in question[start:end])  # it has no spaces
         if words and words[-1][0] == word and not is_wide:
             words[-1][1].append(place)
         else:

@@ -37,11 +37,6 @@ def frozen_text_states(model: VQAForAnswering, processor: MCANProcessor, questio
                 states = encoder(input_ids, mask).cpu().numpy()
             yield from (one[: len(row)] for row, one in zip(rows, states, strict=True))
 
-    fill(
-        store,
-        sorted((key for key in ids if key not in store), key=lambda key: len(ids[key])),
-        encode,
-        "questions",
-        device,
-    )
+    pending = sorted((key for key in ids if key not in store), key=lambda key: len(ids[key]))
+    fill(store, pending, encode, "questions", device)
     return store

@@ -40,14 +40,14 @@ def evaluate(
     answerer = Answerer.load(model, device)
     check_table_name(results)
     checked = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
-    questions, examples = answerer.read(data, data_options, checked, report, results)
+    questions, examples = answerer.read(data, data_options, checked, report, results, with_rows=report is not None)
     outcome = Outcome.of(answerer, questions, variant)
     scores = summarize(answerer, questions, outcome, variant)
     scores |= overlap_of([(Fingerprints.load(answerer.folder), questions)])
     if report is not None and is_main_process():
         title = f"{public_names(answerer.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
         judged = judged_rows(questions)
-        write_report(report, scores, questions.select(judged), outcome.select(judged), examples, title)
+        write_report(report, scores, answerer, questions.select(judged), outcome.select(judged), examples, title)
     if results is not None and is_main_process():
         write_table(results, question_results(questions, outcome.answers, outcome.scores))
     return scores

@@ -6,47 +6,60 @@ from typing import Any
 
 from jinja2 import Template
 
+from ..answering.answerer import Answerer
+from ..answering.explanation import Explanation
+from ..answering.overlay import LEGEND, overlay
 from ..features.encoding import undecoded_images
 from ..features.joining import Questions
 from ..processing.pictures import read_picture
+from ..questions.examples import SOURCE_ROW
 from ..support.files import StrPath
 from ..support.jpeg import data_url
 from ..support.outputs import own_file
-from .calibration import threshold_texts
+from .calibration import MIN_QUESTIONS, threshold_texts
 from .summary import Outcome
 
-MISTAKES, CONFUSIONS = 24, 15
+MISTAKES, HEATMAPS, CONFUSIONS = 24, 4, 15
 THUMBNAIL = (320, 320)
 
 
 def write_report(
-    file: StrPath, scores: dict[str, Any], questions: Questions, outcome: Outcome, examples: Any, title: str
+    file: StrPath,
+    scores: dict[str, Any],
+    answerer: Answerer,
+    questions: Questions,
+    outcome: Outcome,
+    examples: Any,
+    title: str,
 ) -> None:
     wrong = sorted((outcome.scores == 0).nonzero()[0].tolist(), key=lambda row: -outcome.confidence[row])
     confusions = Counter((questions[row]["answer"].casefold(), outcome.answers[row].casefold()) for row in wrong)
     images = undecoded_images(examples) if "image" in examples.column_names else None
-    mistakes = [
-        questions[row]
-        | {
-            "given": outcome.answers[row],
-            "confidence": outcome.confidence[row],
-            "picture": images and _thumbnail(images[questions[row]["row"]]["image"]),
-        }
-        for row in wrong[:MISTAKES]
-    ]
+    mistakes = []
+    for place, row in enumerate(wrong[:MISTAKES]):
+        asked, cell = questions[row], images[questions[row]["row"]]["image"] if images else {}
+        picture, name = _thumbnail(cell), Path((cell or {}).get("path") or "").name
+        if is_explained := bool(picture and answerer.processor.encoder and place < HEATMAPS):
+            regions = None if answerer.processor.grounder else questions.regions[asked["image_id"]]
+            heat: Any = Explanation.of(answerer, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
+            picture = overlay(picture, heat)
+        found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "is_explained": is_explained}
+        where = ", ".join(filter(None, [examples.select_columns([SOURCE_ROW])[asked["row"]][SOURCE_ROW], name]))
+        mistakes.append(asked | found | {"picture": picture and data_url(picture, quality=75), "where": where})
     template = Template(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
     extras = {
         "confusions": confusions.most_common(CONFUSIONS),
-        "thresholds": threshold_texts(scores["accuracy_at_coverage"]),
+        "thresholds": threshold_texts(scores["accuracy_at_coverage"]) if len(questions) >= MIN_QUESTIONS else None,
+        "legend": LEGEND,
     }
     with own_file(file) as draft:
         draft.write_text(template.render(scores | extras, mistakes=mistakes, title=title), encoding="utf-8")
 
 
-def _thumbnail(image: Any) -> str | None:
+def _thumbnail(image: Any) -> Any:
     try:
         picture = read_picture(image)
     except ValueError:  # with --features, the image files need not exist
         return None
     picture.thumbnail(THUMBNAIL)
-    return data_url(picture, quality=75)
+    return picture

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..processing.encoder import HALF, ImageEncoder
+from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
 from ..processing.text_models import answer_prompt
 from .cache import cache_for, fill
@@ -16,7 +16,7 @@ from .store import ArrayStore
 
 def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
     """(answers, width)."""
-    store = cache_for(f"answers through {encoder.revision}{HALF * encoder.half}", ArrayStore)
+    store = cache_for(f"answers through {encoder.revision}{encoder.rounding}", ArrayStore)
     prompts = [answer_prompt(answer) for answer in answers]
 
     def encode(pending: list[str]) -> Iterator[np.ndarray]:

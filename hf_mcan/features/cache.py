@@ -21,10 +21,13 @@ from .store import Origin, Store, write_header
 Kind = TypeVar("Kind", bound=Store)
 
 
+def cache_folder(identity: str) -> Path:
+    return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"), digest_of(identity.encode()))
+
+
 def cache_for(identity: str, kind: type[Kind]) -> Kind:
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
-    root = Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"))
-    folder = root / digest_of(identity.encode())
+    folder = cache_folder(identity)
     try:
         return kind.create(folder, identity, mend=True)
     except ValueError:  # the header is damaged or gone, and the folder's name says what it was

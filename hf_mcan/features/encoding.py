@@ -40,7 +40,7 @@ class PixelSource(Mapping[str, Pixels]):
 def undecoded_images(examples: Any) -> Any:
     from datasets import Image
 
-    return examples.select_columns(["image"]).cast_column("image", Image(decode=False))
+    return examples.cast_column("image", Image(decode=False)).select_columns(["image"])
 
 
 def hash_images(examples: Any, paths: list | None) -> tuple[list[str], dict[str, Any], dict[str, str]]:

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, pictures_in
 from ..support.devices import AUTO, Device, choose_device, precision_name
 from ..support.errors import InputError, listing
-from ..support.files import Paths, StrPath, as_paths
+from ..support.files import StrPath, as_paths
 from ..support.outputs import check_writable
 from ..support.runtime import agreed, is_main_process, logger, my_share, progress, wait_for_everyone
 from .cache import file_digest
-from .encoding import cache_thumbnails, encode_into, report_problems, unreadable_features
+from .encoding import cache_thumbnails, encode_into, hash_images, report_problems, undecoded_images, unreadable_features
 from .feature_files import collision
 from .matching import encoded_from, features_digest, picture_stores
 from .opening import encoder_settings_of, file_holding, load_regions, open_features
@@ -21,7 +22,7 @@ from .store import HEADER, FeatureStore, Origin
 
 
 def extract(
-    source: Paths,
+    source: Any,
     output: StrPath,
     *,
     encoder: str | None = None,
@@ -35,17 +36,18 @@ def extract(
     """Put images, or other programs' feature files, into a feature store. A second run adds what is new or changed.
 
     Args:
-        source: Images or folders of them, or anything that `load_regions` opens.
+        source: Images or folders of them, a `Dataset` with an `image` column, or anything that `load_regions` opens.
         output: The store's folder.
         encoder, grid, image_size: How to encode images; see `ImageEncoder.from_name`.
         feature_width: See `load_regions`.
         skip_missing: Leave out unreadable images and damaged rows instead of refusing.
         overwrite: Replace the features of another picture that has the same id.
     """
-    paths, device = as_paths(source), choose_device(device)
     check_writable(output, is_folder=True)
+    paths, embedded = _pictures_of(source) if hasattr(source, "column_names") else (as_paths(source), {})
+    device = choose_device(device)
     pictures = [file for file in pictures_in(paths) if file.suffix.lower() in IMAGE_SUFFIXES]
-    if not pictures:
+    if not (pictures or embedded):
         if encoder is not None:
             raise InputError(f"There are no images in {listing(paths)} for the encoder {encoder}.")
         regions = load_regions(paths, width=feature_width, skip_broken=skip_missing)
@@ -53,26 +55,39 @@ def extract(
     if encoder is None and any(_holds_features(path) for path in paths):
         raise InputError(f"There are both images and feature files in {listing(paths)}. Give one kind, or --encoder.")
 
-    files: dict[str, Path] = {}
+    files: dict[str, Any] = {}
     for file in pictures:
         if files.setdefault(key := file_id(file.name), file) != file:
             raise collision(key, files[key], file)
     image_encoder = ImageEncoder.from_name(encoder or DEFAULT_ENCODER, grid=grid, image_size=image_size).to(device)
-    half = encoder is None
     if Path(output, HEADER).exists():  # a store goes on as it began
-        half = (FeatureStore(output, mend=True).encoder_settings or {}).get("half", False)
-    image_encoder = image_encoder.in_half(half)
-    logger.info(f"Device: {device}, {precision_name(image_encoder.dtype)}.")
+        began = FeatureStore(output, mend=True).encoder_settings or {}
+        image_encoder = image_encoder.in_half(began.get("half", False), began.get("int8", False))
+    elif encoder is None:
+        image_encoder = image_encoder.at_its_quickest()
+    logger.info(f"Device: {device}, {'int8' if image_encoder.runs_in_int8 else precision_name(image_encoder.dtype)}.")
     store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), mend=True)
     hashed = progress(files.items(), "Hashing", "images")
     digests = {key: file_digest(file) for key, file in hashed}
     origins = {key: Origin(digests[key], _path_from(store, file)) for key, file in files.items()}
+    digests |= {key: key for key in embedded}
+    origins, files = origins | {key: Origin(key) for key in embedded}, files | embedded
     stale = agreed([key for key, origin in origins.items() if _is_stale(store, key, origin, overwrite)])
     broken = cache_thumbnails({digests[key]: file for key, file in files.items()})
     problems = {key: broken[digests[key]] for key in stale if digests[key] in broken}
     _leave_out(store, problems, skip_missing)
     encode_into(store, image_encoder, {key: files[key] for key in stale if key not in problems}, origins.get)
     return store
+
+
+def _pictures_of(dataset: Any) -> tuple[list[Path], dict[str, Any]]:
+    """Its files, and its embedded pictures by their digests."""
+    if "image" not in dataset.column_names:
+        raise InputError(f"The data set has no column 'image'. It has {listing(dataset.column_names)}.")
+    cells = (row["image"] or {} for row in undecoded_images(dataset))
+    paths = dict.fromkeys(Path(one["path"]) for one in cells if one.get("path") and not one.get("bytes"))
+    sources = hash_images(dataset, None)[1]
+    return list(paths), {key: one for key, one in sources.items() if callable(one)}
 
 
 def _holds_features(path: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
@@ -66,8 +67,9 @@ class Questions:
     def __len__(self) -> int:
         return len(self.columns["question"])
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return {name: cells[row] for name, cells in self.columns.items()}
+    def __getitem__(self, row: int) -> MappingProxyType[str, Any]:
+        """Not a dict, from which `Trainer` would remove every column that `forward` does not take."""
+        return MappingProxyType({name: cells[row] for name, cells in self.columns.items()})
 
     def select(self, rows: Sequence[int]) -> Self:
         part = replace(self, columns={name: [cells[row] for row in rows] for name, cells in self.columns.items()})
@@ -125,6 +127,12 @@ class Questions:
         return hashes_of(words) ^ self.pictures
 
 
+def inputs_of(options: DataOptions, *data: Any) -> list[Path]:
+    """What no output may overwrite. A folder of feature files may hold other things too."""
+    features = [one for one in paths_among(options.get("features")) if one.is_file() or (one / HEADER).exists()]
+    return paths_among(*data, options.get("annotations")) + features
+
+
 class QuestionReader:
     """Reads DATA with one set of data options. The feature files are opened once, whatever is read."""
 
@@ -144,20 +152,13 @@ class QuestionReader:
             width = options.get("feature_width") or width
             self.features = load_regions(features, width=width, skip_broken=self.skip_missing)
 
-    def inputs(self, *data: Any) -> list[Path]:
-        """What no output may overwrite. A folder of feature files may hold other things too."""
-        features = [
-            one for one in paths_among(self.options.get("features")) if one.is_file() or (one / HEADER).exists()
-        ]
-        return paths_among(*data, self.options.get("annotations")) + features
-
     def reading_options(self, group_by: str | None = None) -> dict[str, Any]:
         columns = dict(self.options.get("columns") or {}) | ({"group": group_by} if group_by else {})
         shared = {name: self.options.get(name) for name in ("images", "annotations", "layout", "choice_key")}
         return shared | {"columns": columns}
 
-    def examples(self, data: Any, split: str | None, group_by: str | None = None) -> Any:
-        examples = load_examples(data, split=split, **self.reading_options(group_by))
+    def examples(self, data: Any, split: str | None, group_by: str | None = None, with_rows: bool = False) -> Any:
+        examples = load_examples(data, split=split, with_rows=with_rows, **self.reading_options(group_by))
         logger.info(what_was_read(examples))
         return examples
 

@@ -10,7 +10,7 @@ from zipfile import ZipFile
 
 from ..questions.cells import as_text
 from ..questions.columns import Columns
-from ..questions.tables import Row, names_in, open_csv
+from ..questions.tables import Row, decoded, names_in, open_csv
 from ..questions.workbooks import open_workbook
 from ..support.errors import InputError, need
 from ..support.escaping import spreadsheet_cell
@@ -32,7 +32,7 @@ def _placed(header: list[str], rows: list[Row], edits: Edits, added: list[dict])
 def _edit_csv(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:
     separator, header, found = open_csv(file, columns)
     placed, width = _placed(header, rows := list(found), edits, added)
-    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", file.read_bytes().decode())
+    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", file.read_bytes().decode(encoding := decoded(file)[1]))
     starts = [line - 1 for line, _ in rows]
     texts = {start + 1: "".join(lines[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)}
     top, ending = (
@@ -50,7 +50,7 @@ def _edit_csv(file: Path, draft: Path, columns: Columns, edits: Edits, added: li
         for place, text in placed.get(line, {}).items():
             cells[place] = quoted(spreadsheet_cell(text))
         texts[line] = separator.join(cells) + ending
-    draft.write_bytes("".join(texts[line] for line in sorted(texts)).encode())
+    draft.write_bytes("".join(texts[line] for line in sorted(texts)).encode(encoding))
 
 
 def _edit_workbook(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:

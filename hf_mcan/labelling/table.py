@@ -15,7 +15,7 @@ from ..questions.layouts import LAYOUTS
 from ..questions.source import Source
 from ..questions.tabulating import tabulate
 from ..support.errors import InputError, reading
-from ..support.files import Paths, whole_file
+from ..support.files import Paths, uncompressed, whole_file
 from ..support.outputs import LOCK, locked
 from .editing import EDITORS
 
@@ -35,6 +35,8 @@ class Table:
         self.content = None
         examples = load_examples(self.file, images=self.images, columns=self.columns.chosen)
         self.layout, kind = examples.info.builder_name, getattr(examples.features.get("image"), "dtype", None)
+        if self.file != uncompressed(self.file):
+            raise InputError(f"{self.file} is changed in place, so unpack it first.")
         if self.layout not in EDITORS or kind != "string" or self._read(self.file) != examples["answer"][:]:
             raise InputError(
                 f"{self.file} needs a question, a picture's path and an answer in plain cells of each row. "

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from .configuration_vqa import VQAConfig
 from .layers import ZeroLinear, unit_length
 from .mentions import Mentions
+from .refusals import ModelInputError
 
 NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions")  # fields of the config
 MIN_SPREAD = 0.01
@@ -39,6 +40,7 @@ class AnswerText(nn.Module):
         self.register_buffer("text_centre", torch.empty(width))
         self.register_buffer("image_centre", torch.empty(width))
         self.register_buffer("spread", torch.empty(()))
+        self.has_vectors = False  # looked up once, since a GPU would wait for the answer
 
     def reset_parameters(self) -> None:
         for buffer in (self.vectors, self.text_centre, self.image_centre):
@@ -64,6 +66,13 @@ class AnswerText(nn.Module):
             self.mentions.add_answers(tokens)
 
     def forward(self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, whole_image: Tensor | None) -> Tensor:
+        if self.training and not (self.has_vectors or torch.compiler.is_compiling()):
+            if not self.text_centre.any():
+                raise ModelInputError(
+                    f"{', '.join(NEED_TEXT_TOWER)} need the answers' text vectors, and this model has none. Build it "
+                    "with `hf_mcan.prepare`, or turn them off."
+                )
+            self.has_vectors = True
         query = fused.new_zeros(1, self.vectors.shape[1]) if self.projection is None else self.projection(fused)
         if whole_image is not None:
             image = (unit_length(whole_image.to(self.spread.dtype)) - self.image_centre) / self.spread

@@ -1,16 +1,17 @@
 """Multi-head attention on rows. `choose_path` picks the way, and benchmarks/attention.py measures each."""
 
-from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .dropout import dropout
-from .rows import Rows, is_for_onnx, masked_softmax
+from .rows import Rows, is_for_onnx
 
 WIDE = 256
 MANY_ITEMS = 16  # for each example, on average
@@ -25,6 +26,13 @@ class AttentionOptions:
 
 
 DEFAULT_OPTIONS = AttentionOptions()
+
+
+def shape_free_kernels(states: Tensor) -> AbstractContextManager:
+    """Keeps attention from cuDNN, which takes about 0.4 s to plan each new shape."""
+    if not states.is_cuda or torch.compiler.is_compiling():
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def choose_path(states: Tensor, rows: Rows, options: AttentionOptions) -> Literal["padded", "one by one"]:
@@ -48,37 +56,43 @@ class Attention(nn.Module):
         return self.dropout if self.training else 0.0
 
     def attend(
-        self, projected: Iterable[Tensor], queries: Rows, keys: Rows, options: AttentionOptions = DEFAULT_OPTIONS
+        self, query: Tensor, key_value: Tensor | None, queries: Rows, keys: Rows, options: AttentionOptions
     ) -> tuple[Tensor, Tensor | None]:
-        """From the rows of the query, key and value. The weights are (batch, heads, queries, keys)."""
-        layouts = zip(projected, (queries, keys, keys), strict=True)
-        query, key, value = (self._split_heads(layout.pad(rows)) for rows, layout in layouts)
-        keep, weights = keys.mask[:, None, None], None
+        """From rows of queries, and of keys beside values. With none of those, the first has all three side by side.
+
+        The weights are (batch, heads, queries, keys).
+        """
+        if not options.keep_weights:
+            queries, keys = queries.bucketed(), keys.bucketed()
+        others = () if key_value is None else self._split_heads(key_value, keys)
+        query, key, value = *self._split_heads(query, queries), *others
+        bias, weights = keys.bias(query.dtype), None
         if options.keep_weights:  # masked before they are used, so that the logits have a gradient with respect to them
-            weights = _weights(query, key, keep) * queries.mask[:, None, :, None]
+            weights = _weights(query, key, bias) * queries.mask[:, None, :, None]
             attended = dropout(weights, self.rate) @ value
         else:
-            attended = self._kernel(query, key, value, keep, options.implementation)
-        return queries.pack(attended.transpose(1, 2).flatten(2)), weights
+            attended = self._kernel(query, key, value, bias, options.implementation)
+        rows = attended.transpose(1, 2).reshape(-1, self.width)
+        return rows if queries.index is None else rows.index_select(0, queries.index), weights
 
-    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, implementation: str) -> Tensor:
+    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, implementation: str) -> Tensor:
         if implementation not in ("eager", "sdpa"):  # one that the user gave to `AttentionInterface`
-            bias = None if keep is None else ~keep * query.new_tensor(torch.finfo(query.dtype).min)
             function, scaling = ALL_ATTENTION_FUNCTIONS[implementation], query.shape[-1] ** -0.5
             return function(self, query, key, value, bias, dropout=self.rate, scaling=scaling)[0].transpose(1, 2)
         # On a CPU the fused kernel has no dropout, and its ONNX form is slower than the plain one.
         if implementation == "eager" or (self.rate and query.is_cpu) or is_for_onnx():
-            return dropout(_weights(query, key, keep), self.rate) @ value
-        return F.scaled_dot_product_attention(query, key, value, keep, self.rate)
+            return dropout(_weights(query, key, bias), self.rate) @ value
+        return F.scaled_dot_product_attention(query, key, value, bias, self.rate)
 
-    def _split_heads(self, states: Tensor) -> Tensor:
-        split = states.view(states.shape[0], states.shape[1], self.heads, -1)
-        return split.transpose(1, 2)  # (batch, heads, items, head)
+    def _split_heads(self, rows: Tensor, layout: Rows) -> tuple[Tensor, ...]:
+        parts = rows.shape[1] // self.width
+        split = layout.for_attention(rows).view(*layout.mask.shape, parts, self.heads, self.width // self.heads)
+        return split.permute(2, 0, 3, 1, 4).unbind()  # each (batch, heads, items, head)
 
 
-def _weights(query: Tensor, key: Tensor, keep: Tensor | None) -> Tensor:
+def _weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     scores = query @ key.transpose(2, 3) * int(query.shape[-1]) ** -0.5
-    return scores.softmax(-1) if keep is None else masked_softmax(scores, keep)
+    return (scores if bias is None else scores + bias).softmax(-1)
 
 
 class SelfAttention(Attention):
@@ -93,7 +107,7 @@ class SelfAttention(Attention):
         projected = self.qkv_proj(states)
         if choose_path(states, rows, options) == "one by one":
             return self.o_proj(torch.cat([self._attend_one(one) for one in projected.split(rows.counts)])), None
-        attended, weights = self.attend(projected.split(self.width, -1), rows, rows, options)
+        attended, weights = self.attend(projected, None, rows, rows, options)
         return self.o_proj(attended), weights
 
     def _attend_one(self, projected: Tensor) -> Tensor:
@@ -117,8 +131,7 @@ class GuidedAttention(Attention):
         one_by_one = choose_path(states, rows, options) == "one by one" and 2 * len(guide) < len(states)
         if one_by_one and _is_only_weights(self.q_proj) and _is_only_weights(self.o_proj):
             return self._folded(states, rows, key_value, guide_rows), None
-        projected = self.q_proj(states), *key_value.split(self.width, -1)
-        attended, weights = self.attend(projected, rows, guide_rows, options)
+        attended, weights = self.attend(self.q_proj(states), key_value, rows, guide_rows, options)
         return self.o_proj(attended), weights
 
     def _folded(self, states: Tensor, rows: Rows, key_value: Tensor, guide_rows: Rows) -> Tensor:

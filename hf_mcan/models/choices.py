@@ -14,19 +14,33 @@ from .refusals import ModelInputError
 NOT_OFFERED = -3e4  # a logit; it fits in fp16
 SHARPNESS = 20  # of the likeness between answers, as a multiple of their cosine
 MOST_CHOICES, MOST_TOKENS, BATCH_SIZE = 1000, 32, 256
+LONGEST_CHOICE = 10_000
 
 Vectors = Callable[[Sequence[str]], Tensor | None]
 Choices = Sequence[Sequence[str] | None]  # each question's, or None for an open one
 
 
 def add_answers(
-    model: Any, processor: Any, names: Sequence[str], vectors_of: Vectors, by_likeness: bool = False
+    model: Any, processor: Any, wanted: Sequence[str], vectors_of: Vectors, by_likeness: bool = False
 ) -> None:
-    """Add answers in place. `by_likeness`, each starts from the known ones that read like it, not as a rare one."""
+    """In place. `by_likeness`, a new answer starts from the known ones that read like it, and not as a rare one.
+
+    Otherwise they are to be trained, so the network gets a say in any that were left to the grounder.
+    """
+    places = {label_key(one): index for index, one in enumerate(model.config.answers)}
+    if names := list({label_key(one): one for one in wanted if label_key(one) not in places}.values()):
+        _grow(model, processor, names, vectors_of, by_likeness)
+    if model.mix is not None and not by_likeness:
+        places |= {label_key(one): index for index, one in enumerate(names, model.config.num_labels - len(names))}
+        weights = model.mix.network_weights
+        weights[[places[label_key(one)] for one in wanted]] = weights.max()
+
+
+def _grow(model: Any, processor: Any, names: list[str], vectors_of: Vectors, by_likeness: bool) -> None:
     is_scored = not by_likeness or model.mix is None or bool(model.mix.new_weight)  # or it is left to the grounder
     vectors = vectors_of(names) if model.answer_text is not None and is_scored else None
     likeness = _likeness(model, processor, names, vectors) if by_likeness and is_scored else None
-    model.add_answers(names, vectors, processor.answer_tokens(names), likeness)
+    model.grow_head(names, vectors, processor.answer_tokens(names), likeness)
     processor.answers = model.config.answers
 
 
@@ -57,7 +71,8 @@ def with_own_head(model: Any) -> Any:
     """A copy that shares all but its last layers."""
     copied = copy.copy(model)
     with torch.inference_mode(False):
-        copied.config, copied._modules = copy.deepcopy((model.config, model._modules), {id(model.model): model.model})
+        shared = {id(one): one for one in (model.model, model.probe)}
+        copied.config, copied._modules = copy.deepcopy((model.config, model._modules), shared)
     for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
         vars(copied).pop(wrapper, None)
     return copied
@@ -105,6 +120,8 @@ def checked(choices: Any) -> list[str] | None:
     choices = [one.strip() for one in choices.split(",")] if isinstance(choices, str) else list(choices)
     if not 0 < len(choices) <= MOST_CHOICES or not all(isinstance(one, str) and one.strip() for one in choices):
         raise ModelInputError(f"Choices are a list of 1 to {MOST_CHOICES:,} texts, none of them empty.")
+    if any(len(one) > LONGEST_CHOICE for one in choices):
+        raise ModelInputError(f"A choice is over the limit of {LONGEST_CHOICE:,} characters.")
     return choices
 
 

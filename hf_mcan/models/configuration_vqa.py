@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from .pipeline import TASK, VQAPipeline, register_tasks
 from .refusals import ModelInputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @strict
@@ -36,6 +36,7 @@ class VQAConfig(PreTrainedConfig):
         mix: The model ends in a `Mix`. With `softmax`, for questions that have one answer each, the scores sum to at
             most 1. With `sigmoid`, each answer's score stands alone.
         has_grounder: The mix also takes a pretrained expert's log-probabilities, as `grounded_feats`.
+        probe_shape: The mix also takes a `Probe`'s scores: how many, and the width of each vector that it reads.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
             Checkpoints that lack this field were trained so.
     """
@@ -57,6 +58,7 @@ class VQAConfig(PreTrainedConfig):
     loss: Literal["bce", "ce", "kl"] = "bce"
     mix: Literal["softmax", "sigmoid"] | None = None
     has_grounder: bool = False
+    probe_shape: list | None = None
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
 
@@ -93,6 +95,11 @@ class VQAConfig(PreTrainedConfig):
     @property
     def reads_whole_image(self) -> bool:
         return (self.answer_prior or self.answer_mentions) and not self.blind
+
+    @property
+    def grounded_width(self) -> int:
+        """Of `grounded_feats`: the answers, and then any state that the probe reads."""
+        return self.num_labels + sum((self.probe_shape or [])[3:])
 
     @property
     def answers(self) -> list[str]:

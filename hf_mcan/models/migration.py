@@ -16,10 +16,10 @@ def migrate(model: Any, source: Any, options: dict[str, Any], has_new_head: bool
     """Format 1 had its calibration in the config, and a grounder as a prior inside the network. Both become a `Mix`."""
     config = model.config
     scale, shift, cap, width, share = (vars(config).pop(name, usual) for name, usual in OLD_FIELDS.items())
-    config.format_version, has_grounder = 2, bool(width) and not config.blind
+    has_grounder = bool(width) and not config.blind
     if model is model.base_model or has_new_head or ((scale, shift, cap) == (1, 0, None) and not has_grounder):
         return
-    prior, mix = {}, Mix(config.num_labels, has_grounder)
+    prior, mix = {}, Mix(config.num_labels)
     mix.network_weights *= scale * (1 - share)
     mix.bias += shift
     mix.softcap.fill_(NO_CAP if cap is None else cap)
@@ -32,4 +32,4 @@ def migrate(model: Any, source: Any, options: dict[str, Any], has_new_head: bool
         mix.bias -= scale * (1 - share) * weight * usual
     mix.new_weight, mix.new_bias = mix.network_weights.median(), mix.bias.median()
     config.mix, config.has_grounder = "sigmoid", has_grounder
-    model.mix, model.replaced_by_mix = mix.to(model.device), prior
+    model.mix, model.replaced_by_mix = mix.to(model.device).eval(), prior

@@ -1,18 +1,17 @@
-"""Where the network and a pretrained expert meet: one rule weighs both, and calibrates the result."""
+"""Where the experts meet: one rule weighs them, and calibrates the result."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .layers import with_rows
-from .refusals import ModelInputError
 
 FLOOR = -14.0  # below this log-probability, the differences are noise
 NO_CAP = 1e4
 
 
 class Mix(nn.Module):
-    """z = network_weights * the network's logits + grounder_weight * the grounder's log-probabilities + bias.
+    """z = bias + the weighted sum of the network's logits, the grounder's log-probabilities and the probe's scores.
 
     These are buffers, since the network overfits its training questions and they must be fitted on others.
     """
@@ -20,16 +19,16 @@ class Mix(nn.Module):
     network_weights: Tensor  # (answers,), and 0 for an answer that no label gave
     bias: Tensor  # (answers,)
     grounder_weight: Tensor
+    probe_weight: Tensor
     new_weight: Tensor  # these two are for answers that are added later
     new_bias: Tensor
     softcap: Tensor  # above it, z rises at a tenth of its pace
 
-    def __init__(self, answers: int, has_grounder: bool) -> None:
+    def __init__(self, answers: int, has_probe: bool = False) -> None:
         super().__init__()
-        self.has_grounder = has_grounder
         for name in ("network_weights", "bias"):
             self.register_buffer(name, torch.empty(answers))
-        for name in ("grounder_weight", "new_weight", "new_bias", "softcap"):
+        for name in ("grounder_weight", "new_weight", "new_bias", "softcap", *["probe_weight"] * has_probe):
             self.register_buffer(name, torch.empty(()))
         self.reset_parameters()
 
@@ -41,16 +40,13 @@ class Mix(nn.Module):
         self.network_weights = with_rows(self.network_weights, self.new_weight, count)
         self.bias = with_rows(self.bias, self.new_bias, count)
 
-    def forward(self, logits: Tensor, grounded: Tensor | None) -> Tensor:
+    def forward(self, logits: Tensor, grounded: Tensor | None, probed: Tensor | None) -> Tensor:
         z = self.network_weights * logits.float() + self.bias
-        if self.has_grounder:
-            if grounded is None or grounded.shape[1] != len(self.bias):
-                raise ModelInputError(
-                    f"This model needs its grounder's scores of its {len(self.bias):,} answers as `grounded_feats`. "
-                    "Its processor gives them, from pictures."
-                )
+        if grounded is not None:
             z = z + self.grounder_weight * grounded.float().clamp(min=FLOOR)
-        return z - 0.9 * F.softplus(z - self.softcap)
+        if probed is not None:
+            z = z + self.probe_weight * F.pad(probed.float(), (0, z.shape[1] - probed.shape[1]))
+        return z if self.training else z - 0.9 * F.softplus(z - self.softcap)  # which would starve the gradients
 
 
 def log_odds(z: Tensor) -> Tensor:

@@ -121,6 +121,9 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
         self.fusion = nn.Linear(2 * width, width)
         self.post_init()
 
+    def residual_outputs(self) -> list[nn.Module]:
+        return [branch.merge for branch in self.modules() if isinstance(branch, DenseBranch)]
+
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         words, regions = inputs.words, inputs.regions
         states = self.lstms[1](self.lstm_dropout(self.lstms[0](inputs.word_vectors, words.mask)), words.mask)

@@ -126,6 +126,10 @@ class MCANModel(VQAModel):
         maps = (tuple(m for m in kind if m is not None) or None for kind in (text_maps, visual_maps, cross_maps))
         return VQAModelOutput(self.fusion_norm(question + image), text_weights, visual_weights, *maps)
 
+    def residual_outputs(self) -> list[nn.Module]:
+        layers = [*self.text_layers.named_modules(), *self.visual_layers.named_modules()]
+        return [layer for name, layer in layers if name.endswith(("o_proj", "fc2", "_norm"))]
+
     def _embed_question(self, inputs: Inputs) -> Tensor:
         if self.config.question_encoder == "lstm":
             return inputs.words.pack(self.lstm(inputs.word_vectors)[0])

@@ -3,15 +3,18 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.utils import can_return_tuple
+from transformers import AutoProcessor
+from transformers.utils import PROCESSOR_NAME, can_return_tuple
 
 from .answer_text import AnswerText
-from .choices import NOT_OFFERED, Choices, as_offered
+from .attention import shape_free_kernels
+from .choices import NOT_OFFERED, Choices, add_answers, as_offered
 from .configuration_vqa import VQAConfig
 from .image_blocks import ImageBlocks
 from .inputs import Inputs
@@ -20,6 +23,7 @@ from .mix import Mix, log_odds
 from .onednn import fast_linear_layers
 from .outputs import VQAModelOutput, VQAOutput
 from .pretrained_vqa import VQAPreTrainedModel
+from .probe import Probe
 from .refusals import ModelInputError
 from .rows import Rows
 from .words import TextEncoder
@@ -62,6 +66,10 @@ class VQAModel(VQAPreTrainedModel):
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
         raise NotImplementedError
 
+    def residual_outputs(self) -> list[nn.Module]:
+        """The last layer of each residual branch and any norm after it, for `Recipe.residual_rate`."""
+        return []
+
     @can_return_tuple
     def forward(
         self,
@@ -97,7 +105,8 @@ class VQAModel(VQAPreTrainedModel):
             pixel_values: (images, 3, height, width), for a model that owns its whole image encoder.
             whole_region: (images,); which region is the whole picture.
             token_type_ids: Ignored: a question is one segment.
-            grounded_feats: (batch, answers); the grounder's log-probabilities, which only the mix uses.
+            grounded_feats: (batch, answers + width); the grounder's log-probabilities, and then its mean state if a
+                probe reads that. Only the mix uses them.
             choice_mask: (batch, answers), for the answer head; 1 for each answer that the question offers.
         """
         input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds)
@@ -124,14 +133,17 @@ class VQAModel(VQAPreTrainedModel):
             boxes, image_index = None if boxes is None else boxes[image_index], None
 
         inputs = Inputs(word_vectors, words, features, regions, boxes, image_index, *([[], []] if states else []))
-        with nullcontext() if self.training else fast_linear_layers(features.device):
+        with nullcontext() if self.training else fast_linear_layers(features.device), shape_free_kernels(features):
             output = self.fuse(inputs, maps)
         fields: dict[str, Any] = dict(output) if maps else {}
         fields["pooler_output"] = output.pooler_output * self.config.output_scale
         if states:
             fields["text_hidden_states"] = tuple(inputs.text_hidden_states or [word_vectors])
             fields["visual_hidden_states"] = tuple(inputs.visual_hidden_states or [regions.pad(features)])
-        return VQAModelOutput(**fields, whole_image=whole_image)
+        if whole_image is not None:
+            kept = words.mask[..., None]
+            fields |= {"whole_image": whole_image, "whole_question": (word_vectors * kept).sum(1) / kept.sum(1)}
+        return VQAModelOutput(**fields)
 
     def question_tokens(
         self, input_ids: Tensor | None, attention_mask: Tensor | None, inputs_embeds: Tensor | None
@@ -240,14 +252,17 @@ class VQAForAnswering(VQAPreTrainedModel):
     base_class: ClassVar[type[VQAModel]]
     classifier_class: ClassVar[type[nn.Module]] = nn.Linear
     accepts_loss_kwargs = True
+    adapters_processor: Any = None  # `pipeline` would take the base model's
 
     def __init__(self, config: VQAConfig) -> None:
         super().__init__(config)
         self.model = self.base_class(config)
+        self._no_split_modules = [self.base_class.__name__, AnswerText.__name__]  # their layers share `Rows` and ids
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
         reads_answers = config.answer_vectors or config.answer_mentions or config.reads_whole_image
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
-        self.mix: Any = Mix(config.num_labels, config.has_grounder) if config.mix else None
+        self.probe: Any = Probe(*config.probe_shape) if config.probe_shape and config.reads_whole_image else None
+        self.mix: Any = Mix(config.num_labels, self.probe is not None) if config.mix else None
         self.post_init()
 
     def after_loading(self, resized: set[str]) -> None:
@@ -258,13 +273,33 @@ class VQAForAnswering(VQAPreTrainedModel):
             if self.answer_text is not None or config.has_grounder:
                 warnings.warn(
                     "The new answers have no text vectors, so answer_vectors, answer_prior, answer_mentions and "
-                    "any grounder are now off. `hf-mcan train --from` adds answers and keeps them on.",
+                    "the mix are now off. `model.add_answers(names, processor)` keeps them on.",
                     stacklevel=1,
                 )
-            self.answer_text = self.mix = config.mix = None
+            self.answer_text = self.mix = self.probe = config.mix = config.probe_shape = None
             config.answer_vectors = config.answer_prior = config.answer_mentions = config.has_grounder = False
 
-    def add_answers(
+    def add_answers(self, names: Sequence[str], processor: Any) -> None:
+        """Make these answers learnable, in the model and in its processor. New ones follow the known ones."""
+        add_answers(self, processor, [names] if isinstance(names, str) else names, processor.answer_vectors)
+
+    def grow_for(self, processor: Any) -> None:
+        """Add the words and answers that `processor` was given before an adapter was trained with it."""
+        if self.config.text_encoder_config is None and len(processor.tokenizer) > self.config.vocab_size:
+            self.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
+        # The network's logit is 0 for an answer that was left to the grounder, unless the adapter has learnt it.
+        left = (~self.classifier.weight.any(1)).nonzero()[:, 0].tolist() if self.config.has_grounder else []
+        self.add_answers(
+            [*map(self.config.id2label.get, left), *processor.answers[self.config.num_labels :]], processor
+        )
+
+    def load_adapter(self, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if peft_model_id and Path(peft_model_id, PROCESSOR_NAME).exists():
+            self.adapters_processor = AutoProcessor.from_pretrained(peft_model_id, trust_remote_code=False)
+            self.grow_for(self.adapters_processor)
+        return super().load_adapter(peft_model_id, *args, **kwargs)
+
+    def grow_head(
         self, names: Sequence[str], vectors: Tensor | None, tokens: list[list[int]], blend: Tensor | None = None
     ) -> None:
         """Add answers after the known ones, whose logits stay. `vectors` and `tokens` are for `answer_text`."""
@@ -330,16 +365,27 @@ class VQAForAnswering(VQAPreTrainedModel):
         )
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
-            logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image)
+            logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image).to(logits.device)
         if self.mix is not None:
-            logits = self.mix(logits, grounded_feats)
+            logits = self._mixed(logits, output, grounded_feats)
         if choice_mask is not None:
-            logits = logits.masked_fill(choice_mask == 0, NOT_OFFERED)
+            logits = logits.masked_fill(choice_mask.to(logits.device) == 0, NOT_OFFERED)
         if self.gives_log_odds:
             logits = log_odds(logits)
-        loss = None if labels is None else self._loss(logits.float(), labels, num_items_in_batch)
-        extras = {name: value for name, value in output.items() if name not in ("pooler_output", "whole_image")}
+        loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
+        extras = {name: value for name, value in output.items() if name in VQAOutput.__dataclass_fields__}
         return VQAOutput(loss=loss, logits=logits, **extras)
+
+    def _mixed(self, logits: Tensor, output: VQAModelOutput, grounded: Tensor | None) -> Tensor:
+        config, vectors, scores = self.config, [output.whole_question, output.whole_image], None
+        if config.has_grounder:
+            if grounded is None or grounded.shape[1] != config.grounded_width:
+                raise ModelInputError(
+                    f"This model needs its grounder's scores of its {config.num_labels:,} answers as `grounded_feats`. "
+                    "Its processor gives them, from pictures."
+                )
+            scores, vectors = grounded[:, : config.num_labels], [*vectors, grounded[:, config.num_labels :]]
+        return self.mix(logits, scores, None if self.probe is None else self.probe(vectors))
 
     @property
     def gives_log_odds(self) -> bool:

@@ -19,6 +19,7 @@ class VQAModelOutput(ModelOutput):
         text_hidden_states: The words' states before the first layer and after each, (batch, words, width).
         visual_hidden_states: The same for the regions, (batch, regions, width).
         whole_image: The whole picture's region, (batch, visual_feat_dim), if the answer head reads it.
+        whole_question: With it, the mean of the word vectors, (batch, word_dim).
     """
 
     pooler_output: Tensor | None = None
@@ -30,6 +31,7 @@ class VQAModelOutput(ModelOutput):
     text_hidden_states: tuple[Tensor, ...] | None = None
     visual_hidden_states: tuple[Tensor, ...] | None = None
     whole_image: Tensor | None = None
+    whole_question: Tensor | None = None
 
 
 @dataclass

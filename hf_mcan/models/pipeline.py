@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
+import torch
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
 from .choices import batch_for, checked
@@ -30,9 +31,11 @@ class VQAPipeline(Pipeline):
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.processor.to(self.device)
+    def __init__(self, model: Any, *args: Any, device: Any = None, **kwargs: Any) -> None:
+        if device is None and torch.backends.mps.is_available() and not getattr(model, "hf_device_map", None):
+            device = model.device  # Apple's GPUs keep a kernel for each shape, so they are taken only when named
+        super().__init__(model, *args, device=device, **kwargs)
+        self.processor: Any = (model.adapters_processor or self.processor).to(self.device)
 
     def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:
         batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
@@ -41,7 +44,7 @@ class VQAPipeline(Pipeline):
         if question is None:
             pairs, single = ([image], True) if isinstance(image, Mapping) else (image, False)
         else:
-            images, questions = (list(side) if _is_many(side) else [side] for side in (image, question))
+            images, questions = (list(_each(side)) if _is_many(side) else [side] for side in (image, question))
             pairs = [{"image": one, "question": text} for text in questions for one in images]
             single = not (_is_many(image) or _is_many(question))
         if not _is_many(pairs):
@@ -49,7 +52,7 @@ class VQAPipeline(Pipeline):
 
         preprocess, _, postprocess = self._sanitize_parameters(**kwargs)
         answers = self._answer(
-            iter(pairs), batch_size, self._preprocess_params | preprocess, self._postprocess_params | postprocess
+            _each(pairs), batch_size, self._preprocess_params | preprocess, self._postprocess_params | postprocess
         )
         if single:
             return next(answers)
@@ -107,6 +110,11 @@ def _is_many(value: Any) -> bool:
     if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 0) > 1:
         return False
     return isinstance(value, Iterable) or (isinstance(value, Sized) and hasattr(value, "__getitem__"))
+
+
+def _each(many: Any) -> Iterator:
+    """A torch `Dataset` has a length, and need not raise `IndexError` past it."""
+    return iter(many) if isinstance(many, Iterable) else map(many.__getitem__, range(len(many)))
 
 
 def register_tasks() -> None:

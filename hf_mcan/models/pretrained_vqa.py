@@ -7,10 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from .configuration_vqa import FORMAT_VERSION
 from .migration import OLD_PRIOR, migrate
 
 
@@ -20,6 +22,11 @@ class VQAPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _keys_to_ignore_on_load_unexpected = [f"^{OLD_PRIOR}"]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The inherited one reads `parameters()`, of which `DataParallel`'s replicas have none."""
+        return self.base_model.get_input_embeddings().weight.dtype
 
     def _init_weights(self, module: nn.Module) -> None:
         # The papers' recipes rely on PyTorch's own initialisation.
@@ -31,9 +38,11 @@ class VQAPreTrainedModel(PreTrainedModel):
         cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> Any:
         source = pretrained_model_name_or_path
+        kwargs.setdefault("use_kernels", False)  # no layer here has one, and they would be looked for on the Hub
         model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
         if model.config.format_version == 1:
             migrate(model, source, kwargs, has_new_head=bool(report["mismatched_keys"]))
+        model.config.format_version = FORMAT_VERSION
         model.after_loading({key for key, *_ in report["mismatched_keys"]})
         return (model, report) if output_loading_info else model
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 # These keep a kernel for each shape that they meet, and packing makes a new one in every batch.
 PADDED_DEVICES = {"mps"}
+BUCKETS = {"cuda": 16}  # attention pads its items to a multiple of this, so that it meets few shapes
 
 
 def is_for_onnx() -> bool:
@@ -23,6 +24,7 @@ class Rows:
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask  # (batch, items); True where the item is real
         self.index: Tensor | None = None
+        self._biases: dict[torch.dtype, Tensor] = {}
         self.keeps_padding = (torch.compiler.is_compiling() and not is_for_onnx()) or mask.device.type in PADDED_DEVICES
         if not self.keeps_padding:
             index = mask.flatten().nonzero()[:, 0]
@@ -54,6 +56,30 @@ class Rows:
             return padded.view(batch, items, rows.shape[-1])
         padded = rows.reshape(batch, items, rows.shape[-1])
         return padded * self.mask[..., None] if self.keeps_padding else padded
+
+    def bucketed(self) -> "Rows":
+        """The same rows, in a batch of a rounder size."""
+        is_free = self.keeps_padding or self.mask.device.type not in BUCKETS
+        return self if is_free else self._in_bucket
+
+    @cached_property
+    def _in_bucket(self) -> "Rows":
+        return Rows(F.pad(self.mask, (0, -self.mask.shape[1] % BUCKETS[self.mask.device.type])))
+
+    def for_attention(self, rows: Tensor) -> Tensor:
+        """`pad` in one operation, for a reader that masks the padding: it repeats the row before."""
+        return rows if self.index is None else rows.index_select(0, self._sources)
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        return (self.mask.flatten().long().cumsum(0) - 1).clamp(min=0)
+
+    def bias(self, dtype: torch.dtype) -> Tensor:
+        """The mask as attention adds it, (batch, 1, 1, items), made once for all the layers."""
+        if dtype not in self._biases:
+            zeros = torch.zeros_like(self.mask, dtype=dtype)
+            self._biases[dtype] = zeros.masked_fill(~self.mask, torch.finfo(dtype).min)[:, None, None]
+        return self._biases[dtype]
 
     def spread(self, per_example: Tensor) -> Tensor:
         """Give each row the vector of its example: (batch, width) to (rows, width)."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,16 +18,16 @@ from transformers.utils import cached_file
 from .backbones import BACKBONES, IMAGENET, UNLISTED, Backbone, backbone_for
 from .errors import InputError
 from .networks import FrozenBlocks, GridEncoder, Normalizer, PixelsToRegions
-from .packing import with_packed_weights
+from .packing import has_int8, with_packed_weights
 from .pretrained import copy_model, folder_digest, load_whole, loading, model_files
 from .regions import Pixels, Regions
 from .text_models import load_text_model, tower_vectors
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
-DEFAULT_GRID, FINE_GRID = 3, 12
+DEFAULT_GRID = 3
 MAX_GRID, MAX_IMAGE_SIZE = 48, 2048
 ALL_BLOCKS = "all"
-HALF = ", half"  # in an identity
+HALF, INT8 = ", half", ", int8"  # in an identity
 TEXT_BATCH_SIZE = 32
 
 
@@ -43,6 +44,7 @@ class ImageEncoder:
         is_listed: It was made from a row of `BACKBONES`, which older settings may not have been.
         half: Trade rounding for speed: compute in bf16 on a device that is quicker at that, and decode a large JPEG at
             no less than twice `image_size`.
+        int8: With `half`, run the linear layers in int8 on any x86 processor.
         copy_digest: Of a folder's copy in a saved model, which has no pickle or path and gives the same features.
     """
 
@@ -58,20 +60,26 @@ class ImageEncoder:
     is_listed: bool = False
     half: bool = False
     copy_digest: str | None = None
+    int8: bool = False
     _where: dict[str, Any] = field(default_factory=dict, repr=False)
+    _hub: dict[str, Any] = field(default_factory=dict, repr=False)  # `token` and the like
     _device: torch.device | str = field(default="cpu", repr=False)
     _network: nn.Module | None = field(default=None, repr=False)
     _tower: tuple[Any, Any] | None = field(default=None, repr=False)
 
     @classmethod
-    def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = None) -> Self:
+    def from_name(
+        cls, name: str | PathLike, grid: int | None = None, image_size: int | None = None, **hub: Any
+    ) -> Self:
         """Pin an encoder as it is now. Its architecture must have a row in `BACKBONES`."""
         is_local = Path(name).is_dir()
         name = str(Path(name).absolute() if is_local else name)
         with loading(name):
-            folder = Path(cached_file(name, "config.json")).parent
+            folder = Path(cached_file(name, "config.json", **hub)).parent
             config = PreTrainedConfig.get_config_dict(str(folder))[0]
-            preprocessing = cached_file(name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False)
+            preprocessing = cached_file(
+                name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False, **hub
+            )
         backbone = backbone_for(model_type := config.get("model_type", ""))
         native_size, mean, std = _native_settings(backbone, config.get("vision_config", config), preprocessing)
         if backbone.detector and grid is not None:
@@ -81,7 +89,7 @@ class ImageEncoder:
         if not (grid is None or 1 <= grid <= MAX_GRID) or not 16 <= image_size <= MAX_IMAGE_SIZE:
             raise InputError(f"The grid must be 1 to {MAX_GRID}, and the image size 16 to {MAX_IMAGE_SIZE}.")
         revision = folder_digest(folder) if is_local else folder.name
-        return cls(name, revision, is_local, model_type, image_size, grid, mean, std, is_listed=True)
+        return cls(name, revision, is_local, model_type, image_size, grid, mean, std, is_listed=True, _hub=hub)
 
     def with_tuned_blocks(self, count: int | str) -> Self:
         """This encoder, cut before its last `count` blocks."""
@@ -97,8 +105,22 @@ class ImageEncoder:
                 raise InputError(f"tuned_blocks is 0 to {depth}, or {ALL_BLOCKS!r}, not {count!r}.")
         return replace(self, tuned_blocks=count, _network=None)
 
-    def in_half(self, half: bool) -> Self:
-        return self if half == self.half else replace(self, half=half, _network=None, _tower=None)
+    def in_half(self, half: bool, int8: bool = False) -> Self:
+        is_same = (half, int8 := half and int8) == (self.half, self.int8)
+        return self if is_same else replace(self, half=half, int8=int8, _network=None, _tower=None)
+
+    def at_its_quickest(self) -> Self:
+        """In bf16 where the device is quick at that, and else in int8."""
+        return self.in_half(True, has_int8(self.device) and not has_quick_bf16(self.device))
+
+    @property
+    def runs_in_int8(self) -> bool:
+        return self.int8 and has_int8(self.device)
+
+    @property
+    def rounding(self) -> str:
+        """The end of an identity."""
+        return HALF * self.half + INT8 * self.runs_in_int8
 
     @property
     def backbone(self) -> Backbone:
@@ -114,7 +136,7 @@ class ImageEncoder:
         name = f"a local {self.model_type} encoder" if self.is_local else self.name
         layout = f"{self.grid}x{self.grid} grid" if self.grid else "detections"
         cut = f", {self.tuned_blocks} blocks tuned" if self.tuned_blocks else ""
-        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout}{cut}{HALF * self.half})"
+        return f"{name}@{self.revision[:16]} ({self.image_size} px, {layout}{cut}{self.rounding})"
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -144,7 +166,7 @@ class ImageEncoder:
 
     def source(self) -> tuple[str, dict[str, Any]]:
         """The name and keywords for `from_pretrained`."""
-        return (str(self._folder()), {}) if self.is_local else (self.name, {"revision": self.revision})
+        return (str(self._folder()), {}) if self.is_local else (self.name, {"revision": self.revision} | self._hub)
 
     def copy_to(self, target: Path) -> None:
         if (folder := self._folder()).resolve() != target.resolve():
@@ -168,7 +190,7 @@ class ImageEncoder:
         if self._network is None:
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 network = PixelsToRegions(self.normalizer, self._frozen_part())
-                self._network = with_packed_weights(network.eval().to(self._device))
+                self._network = with_packed_weights(network.eval().to(self._device), self.runs_in_int8)
         return self._network
 
     def _frozen_part(self) -> nn.Module:
@@ -187,7 +209,7 @@ class ImageEncoder:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.half and has_quick_bf16(self.device) else torch.float32
+        return torch.bfloat16 if self.half and has_quick_bf16(self.device) and not self.runs_in_int8 else torch.float32
 
     def to(self, device: torch.device | str) -> Self:
         if torch.device(device) != self.device:  # the precision may differ there, so it is loaded again
@@ -204,8 +226,9 @@ class ImageEncoder:
         if self._tower is None:
             name, hub = self.source()
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                self._tower = load_text_model(name, **hub)
-        model, tokenizer = self._tower[0].to(self.device, self.dtype), self._tower[1]
+                model, tokenizer = load_text_model(name, **hub)
+                self._tower = with_packed_weights(model.to(self.device, self.dtype), self.runs_in_int8), tokenizer
+        model, tokenizer = self._tower
         for start in range(0, len(prompts), TEXT_BATCH_SIZE):
             yield from tower_vectors(model, tokenizer, prompts[start : start + TEXT_BATCH_SIZE])
 
@@ -221,25 +244,27 @@ class ImageEncoder:
     def resize(self, picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC))
 
-    def encode(self, pixels: Iterable[np.ndarray], with_parts: bool = False) -> Iterator[Any]:
+    def encode(self, pixels: Iterable[np.ndarray]) -> Iterator[Any]:
         """For each of the `resize`d pictures, its `Regions`, or its `Pixels` if nothing is frozen."""
         if self.gives_pixels:
             yield from (Pixels(picture, self.identity) for picture in pixels)
             return
         grid = (self.grid, self.grid) if self.grid and not self.tuned_blocks else None
-        finer = [FINE_GRID // grid[0] * grid[0]] if with_parts and grid and 2 * grid[0] <= FINE_GRID else []
         pictures = iter(pixels)
         while batch := list(islice(pictures, self.batch_size)):
             with torch.inference_mode():
-                outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device), *finer)
-            for features, boxes, *parts in zip(*outputs, strict=True):
-                regions = Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
-                yield replace(regions, parts=parts[0].cpu().numpy()) if parts else regions
+                outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device))
+            for features, boxes in zip(*outputs, strict=True):
+                yield Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
 
 
 def differ(identity: str, other: str) -> bool:
     """By more than rounding."""
-    return identity.replace(HALF, "") != other.replace(HALF, "")
+    return unrounded(identity) != unrounded(other)
+
+
+def unrounded(identity: str) -> str:
+    return identity.replace(HALF, "").replace(INT8, "")
 
 
 def has_quick_bf16(device: torch.device) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .encoder import HALF, ImageEncoder
+from .encoder import ImageEncoder
 from .errors import InputError
 from .packing import with_packed_weights
 
@@ -25,15 +25,19 @@ class Grounder(ImageEncoder):
 
     Args:
         whole_answers: If not, as in models of format 1, an answer's score is the log-odds of its first token.
+        gives_state: The mean of the question's states follows the scores, for a probe.
     """
 
     whole_answers: bool = False
+    gives_state: bool = False
     _last_image: tuple[bytes, Tensor] | None = field(default=None, repr=False)
     _last_tree: tuple[tuple, Any] | None = field(default=None, repr=False)
 
     @classmethod
-    def from_name(cls, name: str | Path, grid: int | None = None, image_size: int | None = IMAGE_SIZE) -> Self:
-        grounder = super().from_name(name, grid, image_size)
+    def from_name(
+        cls, name: str | PathLike, grid: int | None = None, image_size: int | None = IMAGE_SIZE, **hub: Any
+    ) -> Self:
+        grounder = super().from_name(name, grid, image_size, **hub)
         if grounder.backbone.grounder is None:
             raise InputError(f"{name} is a {grounder.model_type} model, which cannot answer questions.")
         return replace(grounder, whole_answers=True)
@@ -41,7 +45,7 @@ class Grounder(ImageEncoder):
     @property
     def identity(self) -> str:
         name = f"a local {self.model_type} model" if self.is_local else self.name
-        return f"{name}@{self.revision[:16]} ({self.image_size} px{HALF * self.half})"
+        return f"{name}@{self.revision[:16]} ({self.image_size} px{self.rounding})"
 
     @property
     def network(self) -> Any:
@@ -50,7 +54,7 @@ class Grounder(ImageEncoder):
             assert self.backbone.grounder is not None
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 network = self.backbone.grounder(name, self.dtype, **hub)
-                self._network = with_packed_weights(network.eval().to(self._device))
+                self._network = with_packed_weights(network.eval().to(self._device), self.runs_in_int8)
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,6 +89,10 @@ class Grounder(ImageEncoder):
             wanted = None if offered is None else offered[start : start + BATCH_SIZE].to(self._device)
             scores.append(self.network.score(*self.padded(states[start : start + BATCH_SIZE]), tree, wanted))
         return torch.cat(scores).cpu().numpy()
+
+    def with_state(self, scores: np.ndarray, states: Sequence[np.ndarray]) -> np.ndarray:
+        """The model's `grounded_feats`."""
+        return np.hstack([scores, [one.mean(0) for one in states]]) if self.gives_state else scores
 
     def padded(self, states: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
         """Questions' states as a batch, with its mask."""

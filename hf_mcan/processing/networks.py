@@ -40,16 +40,14 @@ class GridEncoder(nn.Module):
             return states.flatten(2).transpose(1, 2), 0, pooled
         return states, self.backbone.leading(self.model, int(states.shape[1])), pooled
 
-    def forward(self, pixel_values: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
-        """The features, the boxes, and the cells of any other grids."""
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        """The features and the boxes."""
         states, leading, whole = self.tokens(pixel_values)
         patches = states[:, leading:]
         if whole is None:
             whole = states[:, 0] if leading else patches.mean(1)
-        cells, *others = (
-            cell_shares(int(patches.shape[1]), n).to(patches) @ patches for n in (self.grid, *other_grids)
-        )
-        return torch.cat([cells, whole[:, None]], 1), self.boxes.expand(cells.shape[0], -1, -1), *others
+        cells = cell_shares(int(patches.shape[1]), self.grid).to(patches) @ patches
+        return torch.cat([cells, whole[:, None]], 1), self.boxes.expand(cells.shape[0], -1, -1)
 
 
 class FrozenBlocks(GridEncoder):
@@ -61,7 +59,7 @@ class FrozenBlocks(GridEncoder):
         for name in backbone.parts.keys() - {"blocks"}:
             self.model.set_submodule(backbone.parts[name], _Skipped())
 
-    def forward(self, pixel_values: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         states = self.tokens(pixel_values)[0]
         return states, states.new_zeros(states.shape[0], states.shape[1], 4)
 
@@ -106,5 +104,5 @@ class PixelsToRegions(nn.Module):
         super().__init__()
         self.normalizer, self.encoder = normalizer, encoder
 
-    def forward(self, pixels: Tensor, *other_grids: int) -> tuple[Tensor, ...]:
-        return self.encoder(self.normalizer(pixels), *other_grids)
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encoder(self.normalizer(pixels))

@@ -1,9 +1,10 @@
-"""A frozen bf16 network's weights in oneDNN's own layout, into which they would otherwise be copied on every call."""
+"""A frozen network's linear layers in oneDNN's own layout, into which they would otherwise be copied on every call."""
 
 import torch
 from torch import Tensor, nn
 
 USUAL_ROWS = 256  # a hint for the layout, which serves any number
+WEIGHT_LEVELS, INPUT_LEVELS = 63, 127  # 8-bit weights overflow on processors without VNNI
 
 
 class _PackedLinear(nn.Module):
@@ -20,10 +21,44 @@ class _PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
 
 
-def with_packed_weights(network: nn.Module) -> nn.Module:
+class _Int8Linear(nn.Module):
+    """Each token has its own scale, so that one token's outliers do not coarsen the others."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight = layer.weight.detach()
+        self.scales, self.zeros = row_scales(weight, WEIGHT_LEVELS), torch.zeros(len(weight), dtype=torch.long)
+        levels = (weight / self.scales).round_().to(torch.int8)
+        self.packed = torch.ops.onednn.qlinear_prepack(levels, [USUAL_ROWS, layer.in_features])
+        self.bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().clone()
+
+    def forward(self, states: Tensor) -> Tensor:
+        scales = row_scales(rows := states.flatten(0, -2), INPUT_LEVELS)
+        levels = (rows / scales).add_(128.5).to(torch.uint8)
+        weights = self.packed, self.scales[:, 0], self.zeros
+        product = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 128, *weights, None, 1.0, 0, rows.dtype, "none", [], ""
+        )
+        return torch.addcmul(self.bias, product, scales, out=product).unflatten(0, states.shape[:-1])
+
+
+def row_scales(rows: Tensor, levels: int) -> Tensor:
+    """(rows, 1): the step at which each row's greatest size is `levels`."""
+    return torch.maximum(rows.amax(1, True), -rows.amin(1, True)).clamp(min=1e-8) / levels
+
+
+def has_int8(device: torch.device) -> bool:
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and torch.backends.mkldnn.is_available()
+
+
+def with_packed_weights(network: nn.Module, int8: bool = False) -> nn.Module:
     """In place. It can then be neither trained, saved nor moved."""
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        for name, layer in list(network.named_modules()):
-            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16:
+    has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    for name, layer in list(network.named_modules()):
+        if type(layer) is nn.Linear and layer.weight.is_cpu:
+            if int8:
+                network.set_submodule(name, _Int8Linear(layer))
+            elif has_bf16 and layer.weight.dtype == torch.bfloat16:
                 network.set_submodule(name, _PackedLinear(layer))
     return network

@@ -16,6 +16,7 @@ from transformers.utils import logging
 
 from .errors import InputError
 
+HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
 # In the order in which `transformers` looks for them.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # The tokenizer is a text tower's, which fine-tuning needs for new answers.
@@ -47,7 +48,7 @@ def load_whole(model_class: Any, name: str | None, dtype: torch.dtype = torch.fl
     model_class = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
     with loading(name):
         model, report = model_class.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, trust_remote_code=False, **kwargs
+            name, dtype=dtype, output_loading_info=True, trust_remote_code=False, use_kernels=False, **kwargs
         )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"The encoder {name} lacks {len(missing)} weights, such as {missing[0]}.")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,20 +16,21 @@ from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .detector import DETECTIONS
-from .encoder import ImageEncoder, differ
+from .encoder import INT8, ImageEncoder, differ
 from .errors import InputError
 from .grounder import Grounder
 from .pictures import read_picture
+from .pretrained import HUB_OPTIONS, without_paths
 from .regions import Regions
 from .text_models import answer_prompt
 
 MAX_QUESTION_CHARACTERS = 10_000
+SURROGATE = re.compile("[\ud800-\udfff]")
 ENCODER_FOLDER, GROUNDER_FOLDER = "image_encoder", "grounder"
 NEEDS_PICTURES = (
     "This model has a grounder, which needs the pictures themselves and cannot use ready-made regions. "
     "Give it pictures, or train a model with `--preset fast`."
 )
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
 class MCANProcessor(ProcessorMixin):
@@ -41,7 +43,7 @@ class MCANProcessor(ProcessorMixin):
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
         grounder: A pretrained VQA model, whose log-probabilities are the model's `grounded_feats`.
-        answers: The model's answers, for the grounder to score.
+        answers: The model's answers, for the grounder to score, and once any have been added.
     """
 
     model_input_names = ["input_ids", "attention_mask", "visual_feats", "visual_attention_mask", "visual_pos"]
@@ -89,8 +91,9 @@ class MCANProcessor(ProcessorMixin):
         """
         if text is None and isinstance(images, Mapping) and "question" in images:
             options = {"return_tensors": return_tensors, "padding": padding, "max_length": max_length}
-            inputs = self(images["image"], images["question"], **options)
             is_one = isinstance(images["question"], str)
+            pictures, asked = ([images[name]] if is_one else images[name] for name in ("image", "question"))
+            inputs = self(self.cached_regions(pictures, asked), asked, **options)
             return BatchFeature({name: value[0] for name, value in inputs.items()}) if is_one else inputs
         if text is None or (images is None) == (regions is None):
             raise InputError("Give `text`, and either `images` or `regions`.")
@@ -114,11 +117,17 @@ class MCANProcessor(ProcessorMixin):
             regions = list(distinct.values())
         return BatchFeature(inputs | self.pad_regions(regions), tensor_type=return_tensors)
 
+    def cached_regions(self, images: Sequence[Any], questions: Sequence[str]) -> list[Any]:
+        """For each image, its regions or else itself. A checkpoint's own code has no cache: `hf_mcan` replaces this."""
+        return list(images)
+
     def token_ids(self, questions: Sequence[str], max_length: int | None = None) -> list[list[int]]:
         """Each question's ids, cut to `max_length` or else `max_question_length`."""
         for question in questions:
             if not isinstance(question, str):
                 raise InputError(f"A question must be text, not {type(question).__name__}.")
+            if SURROGATE.search(question):
+                raise InputError(f"The question {question[:80]!a} has half of a character, such as half an emoji.")
             if len(question) > MAX_QUESTION_CHARACTERS:
                 raise InputError(
                     f"A question has {len(question):,} characters; the limit is {MAX_QUESTION_CHARACTERS:,}."
@@ -173,18 +182,21 @@ class MCANProcessor(ProcessorMixin):
         """Any grounder's scores. `regions` are from `to_regions`, which keeps the pictures for it."""
         if self.grounder is None:
             return {}
-        if any(getattr(one, "grounder_pixels", None) is None for one in regions):
-            raise InputError(NEEDS_PICTURES)
+        states = {
+            row: one.grounder_state
+            for row, one in enumerate(regions)
+            if getattr(one, "grounder_state", None) is not None
+        }
         asked: dict[int, list[int]] = {}
-        for row, one in enumerate(regions):
-            asked.setdefault(id(one), []).append(row)
-        states: dict[int, np.ndarray] = {}
+        for row in (row for row in range(len(regions)) if row not in states):
+            if getattr(regions[row], "grounder_pixels", None) is None:
+                raise InputError(NEEDS_PICTURES)
+            asked.setdefault(id(regions[row]), []).append(row)
         for rows in asked.values():
             own = self.grounder.encode_questions([regions[rows[0]].grounder_pixels], [questions[row] for row in rows])
             states |= dict(zip(rows, own, strict=True))
-        return {
-            "grounded_feats": self.grounder.score([states[row] for row in sorted(states)], self.answers, choice_mask)
-        }
+        own = [states[row] for row in sorted(states)]
+        return {"grounded_feats": self.grounder.with_state(self.grounder.score(own, self.answers, choice_mask), own)}
 
     def answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
         """As each would be split inside a question. One with an unknown word has none."""
@@ -203,6 +215,8 @@ class MCANProcessor(ProcessorMixin):
         expected = self.feature_source if self.encoder is None else self.encoder.identity
         if identity and expected and differ(identity, expected):
             raise InputError(f"The model was trained on {expected}, and these features come from {identity}.")
+        if identity and expected and (INT8 in identity) != (INT8 in expected):
+            warnings.warn(f"These features have another precision than the model's own: {identity}.", stacklevel=1)
 
     def to_regions(self, images: Sequence[Any], timeout: float | None = None) -> list[Any]:
         """Encode each distinct image once, and let ready-made regions through.
@@ -225,7 +239,7 @@ class MCANProcessor(ProcessorMixin):
         contents = {key: (self.encoder.identity, picture.tobytes()) for key, picture in pixels.items()}
         known = dict([self._last_picture]) if self._last_picture else {}
         new = {contents[key]: picture for key, picture in pixels.items() if contents[key] not in known}
-        known.update(zip(new, self.encoder.encode(list(new.values()), with_parts=True), strict=True))
+        known.update(zip(new, self.encoder.encode(list(new.values())), strict=True))
         last = contents[unencoded[-1]]
         self._last_picture = last, known[last]
         for key, content in contents.items():
@@ -258,7 +272,7 @@ class MCANProcessor(ProcessorMixin):
             "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
             "encoder": parts.get(ENCODER_FOLDER),
             "grounder": parts.get(GROUNDER_FOLDER),
-            "answers": self.answers if self.grounder else [],
+            "answers": self.answers,
             "max_question_length": self.max_question_length,
             "max_regions": self.max_regions,
             "feature_source": self.feature_source,
@@ -283,12 +297,13 @@ class MCANProcessor(ProcessorMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
-        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        hub = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision") if key in kwargs}
         processor, subfolder = loaded[0] if isinstance(loaded, tuple) else loaded, kwargs.get("subfolder", "")
         if processor.grounder and not processor.answers:  # format 1 had them in the model's config alone
             config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, subfolder=subfolder, **hub)[0]
             processor.answers = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
         for name, part in processor._frozen_parts().items():
+            part._hub = {key: value for key, value in hub.items() if key in HUB_OPTIONS}
             if part.is_local and part.name == name:
                 part.find_in(str(pretrained_model_name_or_path), Path(subfolder, name), hub)
         return loaded
@@ -310,5 +325,4 @@ def _is_regions(value: Any) -> bool:
 def _forget_local_paths(file: Path) -> None:
     """Tokenizers record the files that they were read from, which are no one else's business."""
     settings = json.loads(file.read_text(encoding="utf-8"))
-    kept = {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}
-    file.write_text(json.dumps(kept, indent=2, ensure_ascii=False), encoding="utf-8")
+    file.write_text(json.dumps(without_paths(settings), indent=2, ensure_ascii=False), encoding="utf-8")

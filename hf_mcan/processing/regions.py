@@ -21,7 +21,7 @@ class Regions:
         encoder: The identity of the encoder that made them.
         whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
         grounder_pixels: The picture itself, at the size that the processor's grounder takes.
-        parts: The features of a finer grid, row by row, which only attention pictures read.
+        grounder_state: In their place, the grounder's states of the one question that is asked of these regions.
     """
 
     features: np.ndarray
@@ -30,7 +30,7 @@ class Regions:
     encoder: str | None = None
     whole: int | None = None
     grounder_pixels: np.ndarray | None = None
-    parts: np.ndarray | None = None
+    grounder_state: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from .references import References, Votes
 
 
@@ -62,6 +64,14 @@ class AnswerList:
         if shares:
             return {index: total / (sum(weights) or 1) for index, total in totals.items()}
         return {index: references.credit(total) for index, total in totals.items()}
+
+    def dense_targets(self, questions: Sequence[Sequence[str]], shares: bool = False) -> np.ndarray:
+        """(questions, answers)."""
+        table = np.zeros((len(questions), len(self.names)), np.float32)
+        for row, answers in zip(table, questions, strict=True):
+            for index, target in self.targets(answers, shares).items():
+                row[index] = target
+        return table
 
     def counts(self, questions: Iterable[References]) -> list[float]:
         """How many of the questions have each answer. One with several shares itself among them."""

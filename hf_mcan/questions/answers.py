@@ -11,7 +11,7 @@ PAPER_MIN_COUNT = 9
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _COUNTING = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_NUMBERS = {word: str(value) for value, word in enumerate(_COUNTING)} | {"none": "0"}
+NUMBERS = {word: str(value) for value, word in enumerate(_COUNTING)} | {"none": "0"}
 _CONTRACTIONS = read_json(Path(__file__).with_name("contractions.json"))["contractions"]
 _MOST_FULL_STOPS = 32  # the official evaluator passes a regex flag as the count
 
@@ -29,7 +29,7 @@ def normalize_marks(answer: str) -> str:
 @lru_cache(maxsize=2**19)
 def normalize_answer(answer: str) -> str:
     """The official VQA evaluator's punctuation and word steps. They damage custom labels: B+ and B- become b."""
-    words = (_NUMBERS.get(word, word) for word in normalize_marks(answer).lower().split())
+    words = (NUMBERS.get(word, word) for word in normalize_marks(answer).lower().split())
     return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
 
 

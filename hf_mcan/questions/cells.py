@@ -4,13 +4,18 @@ import ast
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from .references import References, Votes
 
 SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
-# What pandas writes for a list or a dict of texts. [1, 2] may be one answer, such as a box.
-_WRITTEN_OUT = re.compile(r"""\[\s*['"{].*\]|\[\s*\]|\{\s*['"].*\d\s*\}""", re.DOTALL)
+# What pandas, NumPy and JSON write for a list, a tuple, a set or an object.
+_WRITTEN_OUT = re.compile(r"""\[\s*([-\d\s.,]*|['"{\[].*)\]|\{\s*['"].*\}|\(['"].*,.*\)|(array|tensor)\(.*\)""", re.S)
+_PACKED_SCORES = re.compile(r"([^\W\d][^:=;,|]*[:=] ?(0\.\d+|1\.0+)\s*[;,|]?\s*)+")  # red:0.9;blue:0.3
+_ARRAY = re.compile(r"(?:array|tensor)\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+_ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*)"""
+TEXT_KEYS, SCORE_KEYS = ("answer", "text", "choices", "answers", "ids", "labels"), ("weights", "scores")
 
 
 def as_text(value: Any) -> str | None:
@@ -27,13 +32,35 @@ def as_text(value: Any) -> str | None:
 
 
 def as_answers(value: Any, may_be_list: bool) -> tuple[list[str], list | None]:
-    """The references in a cell and any scores: one, a list of texts or records, or a dict from answer to score."""
-    if isinstance(value, str) and (text := value.strip())[:1] in ("[", "{"):
-        value = parsed(text) if _WRITTEN_OUT.fullmatch(text) or (may_be_list and text[0] == "[") else text
+    """The references in a cell and any scores: one, a list of texts or records, or an object that holds them."""
+    answers, scores = _references(_unpacked(value.strip(), may_be_list) if isinstance(value, str) else value)
+    # pandas writes a column of counts so, if it has a gap.
+    return [one[:-2] if one.endswith(".0") and one[:-2].isdecimal() else one for one in answers], scores
+
+
+def _unpacked(text: str, may_be_list: bool) -> Any:
+    if ":" in text[:200] and len(text) < 2000 and _PACKED_SCORES.fullmatch(text):
+        raise ValueError(f'the answer {text[:80]!r} has scores packed in it. Write them as {{"red": 0.9}}')
+    if not (text[-1:] in ("]", "}", ")") and _WRITTEN_OUT.fullmatch(text) or (may_be_list and text[:1] == "[")):
+        return text
+    value = parsed(text)
+    if not may_be_list and isinstance(value, list) and len(value) > 1 and not re.search("['\"]", text):
+        raise ValueError(
+            f'the answer {text[:80]} is an array. Write it as ["{text[:80]}"] if it is one answer, or pass --column '
+            "answers=NAME if it is several"
+        )
+    return value
+
+
+def _references(value: Any) -> tuple[list[str], list | None]:
     if isinstance(value, dict):
-        if not (named := [key for key in ("answer", "text") if key in value]) or _are_scores(value):
+        if _are_scores(value):
             return [str(answer).strip() for answer in value], list(value.values())
-        value = value[named[0]]
+        if (key := next((key for key in TEXT_KEYS if key in value), None)) is None:
+            raise ValueError(f"the answer {str(value)[:80]} is an object with none of the keys {', '.join(TEXT_KEYS)}")
+        if scores := next((value[key] for key in SCORE_KEYS if key in value), None):
+            return list(map(_answer_in, value[key])), scores
+        value = value[key]
     if not isinstance(value, list):
         return [] if (one := as_text(value)) is None else [one], None
     texts = [one.strip() if isinstance(one, str) else _answer_in(one) for one in value]
@@ -44,8 +71,10 @@ def as_answers(value: Any, may_be_list: bool) -> tuple[list[str], list | None]:
 
 
 def _are_scores(cell: dict) -> bool:
-    """For a cell that has the key "answer" or "text", which may be answers themselves."""
-    return len(cell) > 1 and all(re.fullmatch(r"0|1|[01]\.\d+", str(value)) for value in cell.values())
+    """From answer to score. One of our keys may be an answer too, but alone it holds the answer."""
+    is_named = len(cell) == 1 and cell.keys() & set(TEXT_KEYS)
+    pattern = r"0|1|[01]\.\d+" if cell.keys() & set(TEXT_KEYS) else r"[-\d.e]+"
+    return not is_named and all(re.fullmatch(pattern, str(value)) for value in cell.values())
 
 
 def as_scores(value: Any, answers: int) -> list[float]:
@@ -57,19 +86,18 @@ def as_scores(value: Any, answers: int) -> list[float]:
 
 
 def _answer_in(item: Any) -> str:
-    return as_text(item.get("answer", item) if isinstance(item, dict) else item) or ""
+    held = (item[key] for key in TEXT_KEYS[:2] if key in item) if isinstance(item, dict) else iter(())
+    return as_text(next(held, item)) or ""
 
 
 def parsed(text: str) -> Any:
     """A list or a dict that is written out in a text cell, as JSON or as Python prints it."""
-    try:
+    with suppress(ValueError):
         return json.loads(text, parse_int=str, parse_float=str)
-    except ValueError:
-        pass
-    try:
-        # Python would join NumPy's ['a' 'b'] into one answer.
-        if not re.search(r"""['"]\s+['"]""", text):
-            return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        pass
-    raise ValueError(f'cannot read the list {text[:80]}. Write it as ["a", "b"]')
+    plain = _ARRAY.sub(r"\1", text)
+    if re.fullmatch(rf"\[\s*{_ITEM}(\s+{_ITEM})+\s*\]", plain):  # NumPy's ['a' 'b'], which Python would join
+        plain = f"[{', '.join(re.findall(_ITEM, plain))}]"
+    with suppress(ValueError, SyntaxError, TypeError):
+        value = ast.literal_eval(re.sub(r"\}\s+\{", "}, {", plain))
+        return sorted(value) if isinstance(value, set) else list(value) if isinstance(value, tuple) else value
+    raise ValueError(f'cannot read the list or object {text[:80]}. Write it as JSON, such as ["a", "b"]')

@@ -1,7 +1,7 @@
 """Which column plays which role."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from string import ascii_lowercase
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ USUAL_NAMES = {
     "question": ["question", "questions", "questiontext", "query", "sent", "prompt", "text", "q"],
     "image": [
         *("image", "imagepath", "imagefile", "imagename", "imagefilename", "img", "imgpath", "imgname", "imgfile"),
-        *("filename", "filepath", "file", "path", "picture", "photo"),
+        *("filename", "filepath", "file", "path", "picture", "photo", "images", "imageurl"),
     ],
     "image_id": ["imageid", "imgid", "imageindex"],
     "answers": ["answers"],
@@ -35,6 +35,7 @@ BESIDE = [
     ("answer_scores", "answers", ["scores"]),
     ("review", "labelled_by", ["review"]),
 ]
+CHAT_NAMES = {"messages", "conversations", "conversation", "dialogue", "texts"}
 # A vague name is not trusted beside an unused column that matches its role's pattern.
 VAGUE_NAMES = {"prompt", "text", "q", "label", "target", "a"}
 RIVALS = {"question": "question|^(prompt|text)$", "answer": "answer|correct|gold|truth|^(label|target|b)$"}
@@ -97,9 +98,12 @@ class Columns:
                     return [by_key[key][0] for key in keys[:count]]
         return []
 
-    def is_header(self, names: Iterable[str]) -> bool:
-        roles = self.match(names)
-        return "question" in roles and ("image" in roles or "image_id" in roles)
+    def is_header(self, names: Collection[str]) -> bool:
+        """A chat may hold its own picture."""
+        roles, keys = self.match(names), set(map(name_key, names))
+        is_plain = not any(set(name) & set("\t|;,") for name in names)  # or it was split at the wrong separator
+        has_question = "question" in roles or keys & {"q1", "question1"}
+        return bool(has_question and roles.keys() & {"image", "image_id"} or keys & CHAT_NAMES and is_plain)
 
     def assign(self, names: list[str], source: object) -> Plan:
         roles = self.match(names)
@@ -107,7 +111,7 @@ class Columns:
             # Test files have no answers and need no groups.
             if name and role not in roles and role not in ("answer", "answers", "group"):
                 raise InputError(f"{source} has no column {name!r}. It has {listing(names, 30)}.")
-        if not self.is_header(names):
+        if not ("question" in roles and roles.keys() & {"image", "image_id"}):
             role = "image" if "question" in roles else "question"
             raise InputError(f"{source} has no {role} column among {listing(names, 30)}. Pass --column {role}=NAME.")
         unused = [name for name in names if not any(name in found for found in roles.values())]

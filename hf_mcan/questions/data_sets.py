@@ -1,19 +1,21 @@
 """Sources that the `datasets` library opens."""
 
+import re
 from collections.abc import Callable, Mapping
 from itertools import starmap
 from typing import Any
 
 from ..support.errors import InputError, listing
-from .nested import turns
 from .source import Embedded, Records, Source
 from .splits import split_name
 
 
 def open_parquet(source: Source) -> Any:
     from datasets import Dataset
+    from pyarrow.dataset import ParquetFragmentScanOptions
 
-    return Dataset.from_parquet(source.name)
+    # Or it would hold the whole file in memory.
+    return Dataset.from_parquet(source.name, fragment_scan_options=ParquetFragmentScanOptions(pre_buffer=False))
 
 
 def open_from_disk(source: Source) -> Any:
@@ -38,24 +40,34 @@ def open_from_hub(source: Source) -> Any:
 
 
 def read_data_set(dataset: Any, source: Source) -> Records:
-    """Embedded pictures stay on disk, in `source.pictures`. Any other column of media is left out."""
+    """A column of pictures stays on disk, in `source.pictures`. Those in lists come as bytes. Other media don't."""
     from datasets import Image
 
     dataset = _one_split(dataset, source).with_format(None)
-    schema = dataset.features.arrow_schema
-    media = [one.name for one in schema if "binary" in str(one.type)]
+    types = {one.name: str(one.type) for one in dataset.features.arrow_schema if "binary" in str(one.type)}
     image = source.columns.match(dataset.column_names).get("image", [None])[0]
-    if is_embedded := image in media:
-        pictures = dataset.select_columns([image]).cast_column(image, Image())
+    if is_embedded := image in types and not types[image].startswith(("list", "large_list")):
+        pictures = dataset.cast_column(image, Image()).select_columns([image])  # the other order can lose the rows
         source.pictures = pictures if image == "image" else pictures.rename_column(image, "image")
-    text = dataset.remove_columns(media)
+    kept = [
+        name for name in types if name == image and not is_embedded or re.search(r"\b(role|from|user): ", types[name])
+    ]
+    text = dataset.remove_columns([name for name in types if name not in kept])
+    _leave_undecoded(text.info.features)  # `text.features` is a copy
     namers = {column: namer for column, kind in text.features.items() if (namer := _class_namer(kind))}
 
     def as_record(row: int, record: dict) -> tuple[int, dict]:
         record |= {column: namer(record[column]) for column, namer in namers.items()}
         return row + 1, record | {image: Embedded(row)} if is_embedded else record
 
-    return turns(starmap(as_record, enumerate(text)), source.columns)
+    return starmap(as_record, enumerate(text))
+
+
+def _leave_undecoded(kind: Any) -> None:
+    if type(kind).__name__ == "Image":
+        kind.decode = False
+    for inner in kind.values() if isinstance(kind, dict) else filter(None, [getattr(kind, "feature", None)]):
+        _leave_undecoded(inner)
 
 
 def _class_namer(kind: Any) -> Callable[[Any], Any] | None:

@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from ..support.errors import InputError, reading
 from ..support.files import Paths, as_paths
+from .chats import turns
 from .columns import Columns
-from .image_files import ImageFinder
+from .embedding import PictureFile
+from .image_files import URL, ImageFinder
 from .json_records import read_annotations
 from .layouts import LAYOUTS, layout_of
 from .nested import unnested
-from .source import Source
+from .source import Embedded, Source
 from .splits import rows_of_split, split_name, splits_of
 from .tabulating import ROLES, tabulate
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+SOURCE_ROW = "source_row"
 
 
 def load_examples(
@@ -31,12 +35,14 @@ def load_examples(
     split: str | None = None,
     layout: str | None = None,
     choice_key: str | None = None,
+    with_rows: bool = False,
 ) -> "Dataset":
     """Read one source of questions, or a list of them.
 
     Args:
         data: A CSV, TSV, Excel, JSON, JSONL or Parquet file; a benchmark's own questions file; a saved data set; an
-            `imagefolder`; a Hub data set's id, with any configuration after a colon; or a `Dataset`.
+            `imagefolder`; a Hub data set's id, with any configuration after a colon; a `Dataset`, a DataFrame
+            or a list of dicts.
         images: Folders that hold the images. Paths are also tried relative to the table.
         annotations: VQA annotation files, matched to the questions by id.
         columns: Role to column name, where a name is unusual: `{"question": "prompt_en"}`. In a table with no header,
@@ -45,6 +51,7 @@ def load_examples(
         layout: The row of `LAYOUTS` to read with. By default, the first that owns the source.
         choice_key: How an answer names one of its choices: `text`, `letter`, `from-0` or `from-1`. By default, the one
             that fits every row.
+        with_rows: Add the column `source_row`, which names each example's file and row.
 
     Returns:
         The columns `question`, `answers` (a list; empty if unlabelled) and `answer` (the consensus), and those of
@@ -54,13 +61,14 @@ def load_examples(
     """
     from datasets import Image, concatenate_datasets
 
-    sources = list(data) if isinstance(data, list | tuple) else [data]
+    is_many = isinstance(data, list | tuple) and not (data and type(data[0]) is dict)
+    sources = list(data) if is_many else [data]
     if not sources:
         raise InputError("No data was given.")
     with _collector_paused():
         labels = read_annotations(as_paths(annotations))
         each = (Source(one, Columns(columns), split, choice_key=choice_key) for one in sources)
-        parts = [_load_one(source, layout, as_paths(images), labels) for source in each]
+        parts = [_load_one(source, layout, as_paths(images), labels, with_rows) for source in each]
         del labels
     if any(isinstance(part.features.get("image"), Image) for part in parts):
         parts = [part.cast_column("image", Image()) if "image" in part.column_names else part for part in parts]
@@ -79,18 +87,19 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _load_one(source: Source, layout: str | None, folders: list[Path], annotations: dict) -> "Dataset":
+def _load_one(source: Source, layout: str | None, folders: list[Path], annotations: dict, with_rows: bool) -> "Dataset":
     import pyarrow as pa
     from datasets import Dataset, DatasetInfo, concatenate_datasets
 
     split = source.split
     with reading(source.name):
         layout = layout_of(source, layout)
-        table = tabulate(unnested(LAYOUTS[layout].read(source), source.columns), source, annotations)
+        records = unnested(turns(LAYOUTS[layout].read(source), source.columns, source.name), source.columns)
+        table = tabulate(records, source, annotations, (embedded := PictureFile()).add)
         vars(source).pop("json", None)  # it may be gigabytes
-        pictures = _pictures(
-            table, source, ImageFinder(folders, source.path if source.path.is_dir() else source.path.parent)
-        )
+        finder = ImageFinder(folders, source.path if source.path.is_dir() else source.path.parent)
+        pictures = _pictures(table, source, finder, embedded)
+        table |= {SOURCE_ROW: [f"{Path(source.name).name}, row {row}" for row in source.rows]} if with_rows else {}
         optional = set(ROLES) - {"answer", "answers"}
         table = {name: cells for name, cells in table.items() if name not in optional or any(cells)}
         if "split" in table:  # so that a blank cell differs from another source's want of the column
@@ -114,24 +123,23 @@ def _how_read(source: Source, layout: str) -> str:
     return f"{source.name} has the layout {layout}. Columns taken, by role: {roles}.{keys}"
 
 
-def _pictures(table: dict[str, list], source: Source, finder: ImageFinder) -> "Dataset | None":
+def _pictures(table: dict[str, list], source: Source, finder: ImageFinder, embedded: PictureFile) -> "Dataset | None":
     """Turn image cells into paths or, if any picture is embedded, move them all to a data set of their own."""
-    import pyarrow as pa
-    from datasets import Dataset, DatasetInfo, Features, Image
-
     if source.pictures is not None:
-        return source.pictures.select([one.row for one in table.pop("image")])
+        rows = [one.row for one in table.pop("image")]
+        return source.pictures if rows == list(range(len(source.pictures))) else source.pictures.select(rows)
     # An id alone becomes a path only if there are image folders to look in.
     pairs = zip(table["image"], table["image_id"], strict=True)
-    cells = [image or (image_id if finder.folders else None) for image, image_id in pairs]
+    cells = [
+        (image_id if finder.folders else None) if not image or (image_id and URL.match(str(image))) else image
+        for image, image_id in pairs
+    ]
     # VLMEvalKit writes a repeated picture once, and after that its row's index.
-    inline = {
-        index: cell for index, cell in zip(table.get("index", cells), cells, strict=True) if isinstance(cell, bytes)
-    }
+    indexed = zip(table.get("index", cells), cells, strict=True)
+    inline = {index: cell for index, cell in indexed if isinstance(cell, Embedded)}
     paths = finder.find_all(cell for cell in cells if isinstance(cell, str) and cell not in inline)
-    table["image"] = [cell if isinstance(cell, bytes) else inline.get(cell) or paths.get(cell) for cell in cells]
+    table["image"] = [cell if isinstance(cell, Embedded) else inline.get(cell) or paths.get(cell) for cell in cells]
     if not inline:
         return None
-    stored = [{"bytes": one} if isinstance(one, bytes) else {"path": one} for one in table.pop("image")]
-    info = DatasetInfo(features=Features({"image": Image()}))
-    return Dataset(pa.table({"image": pa.array(stored, Image.pa_type)}), info, fingerprint=uuid.uuid4().hex)
+    rows = [(one if isinstance(one, Embedded) else embedded.add(one)).row for one in table.pop("image")]
+    return embedded.close().select(rows)

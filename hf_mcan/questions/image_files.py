@@ -8,11 +8,14 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from urllib.parse import unquote
 
 from ..support.errors import InputError, listing
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 IMAGE_SUFFIXES |= {".dcm", ".dicom", ".heic", ".heif"}
+URL = re.compile(r"(https?|s3|gs|azure-blob)://", re.IGNORECASE)
+_UPLOADED = re.compile(r"^[0-9a-f]{8}-")  # what Label Studio puts before a name
 _COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_(\d{12})(\..*)?")
 
 
@@ -84,7 +87,7 @@ class ImageFinder:
         for cell, path in paths.items():
             if cell.isdecimal() and spellings.setdefault((path, unpadded(cell)), cell) != cell:
                 raise InputError(f"The images {spellings[path, unpadded(cell)]} and {cell} would both be {path}.")
-            if (foreign := PureWindowsPath(cell)).drive and owners.setdefault(path, foreign) != foreign:
+            if (foreign := _foreign(cell)) and owners.setdefault(path, foreign) != foreign:
                 raise InputError(
                     f"The images {owners[path]} and {cell} would both be {path}. Give --images the folder that holds "
                     "both of their folders."
@@ -93,20 +96,36 @@ class ImageFinder:
 
     def _find(self, cell: str) -> str:
         """The file's path. For a missing file, the path where it was expected."""
-        relative, windows = cell.replace("\\", "/"), PureWindowsPath(cell)
+        relative, foreign = cell.removeprefix("file://").replace("\\", "/"), _foreign(cell)
+        windows = foreign or PureWindowsPath(cell)
         forms = dict.fromkeys(
             [relative, unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative)]
         )
         tried = ([folder / form for folder in folders] for folders in (self.folders, [self.beside]) for form in forms)
         found = next(filter(None, (set(filter(os.path.isfile, paths)) for paths in tried)), set())
         # A relative path with folders is never matched by name alone: train/1.jpg is not val/1.jpg.
-        if not found and (len(windows.parts) == 1 or windows.drive):
-            files = self._by_name.get(name := _name_key(windows.name)) or self._by_number.get(unpadded(name))
+        if not found and (len(windows.parts) == 1 or foreign):
+            name = _name_key(windows.name)
+            files = self._by_name.get(name) or self._by_number.get(unpadded(name))
+            files = files or (self._by_name.get(_UPLOADED.sub("", name)) if foreign else None)
             named = {file: _shared_folders(file, windows) for file in files or ()}
             found = {file for file, shared in named.items() if shared == max(named.values())}
         if len(found) > 1 and len({file.resolve() for file in found}) > 1:
             raise InputError(f"The image {cell!r} could be any of {listing(sorted(found))}. Give its path.")
+        if not found and URL.match(cell):
+            raise InputError(
+                f"The pictures are URLs, such as {cell[:200]}, and none is fetched. Download them under their names "
+                "(`wget --input-file urls.txt --directory-prefix images`), and pass --images images."
+            )
         return str(min(found) if found else (self.folders or [self.beside])[0] / relative)
+
+
+def _foreign(cell: str) -> PureWindowsPath | None:
+    """The path in a URL, or one from another machine: it is absolute, and its folder is not here."""
+    if URL.match(cell) or "/local-files/?d=" in cell:
+        return PureWindowsPath("/", unquote(URL.sub("", cell).split("?d=")[-1].partition("?")[0]))
+    path = PureWindowsPath(cell := cell.removeprefix("file://"))
+    return path if path.drive or (path.root and not Path(cell).parent.is_dir()) else None
 
 
 def _shared_folders(file: Path, cell: PureWindowsPath) -> int:

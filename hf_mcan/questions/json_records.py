@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..support.errors import InputError, json_problem, listing, reading
-from ..support.files import read_json
+from ..support.files import opened, read_json
 from .answers import normalize_answer
 from .columns import Columns
 from .splits import USUAL_SPLITS
@@ -34,7 +34,7 @@ _AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": _number, "object_ho
 
 def read_json_lines(file: Path) -> Iterator[Numbered]:
     decoder = json.JSONDecoder(**_AS_TEXT)
-    with file.open(encoding="utf-8-sig") as lines:
+    with opened(file, "rt", encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):
             if line.strip():
                 try:

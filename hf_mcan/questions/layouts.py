@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..support.errors import InputError, check_choice, listing
-from . import json_records
+from . import json_records, label_studio
+from .chats import is_chat
 from .columns import Columns
 from .data_sets import open_from_disk, open_from_hub, open_parquet, read_data_set
 from .image_folders import metadata_files, read_image_folder
-from .nested import is_conversation, turns
+from .in_memory import read_in_memory
 from .source import Records, Source
 from .tables import read_csv
 from .workbooks import read_workbook
@@ -75,17 +76,18 @@ def _plain_records(source: Source) -> Records:
 
 def _holds_conversations(source: Source) -> bool:
     if source.suffix in JSON_LINES:
-        return any(is_conversation(record) for _, record in islice(json_records.read_json_lines(source.path), 1))
-    return any(map(is_conversation, source.json[:1] if isinstance(source.json, list) else [source.json]))
+        return any(is_chat(record) for _, record in islice(json_records.read_json_lines(source.path), 1))
+    return any(map(is_chat, source.json[:1] if isinstance(source.json, list) else [source.json]))
 
 
 LAYOUTS: dict[str, Layout] = {
-    "in-memory": _data_set(lambda source: not source.is_path, lambda source: source.given),
+    "in-memory": Layout(lambda source: not source.is_path, read_in_memory),
     "csv": Layout(_ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns)),
     "excel": Layout(_ends_in(".xlsx"), lambda source: read_workbook(source.path, source.columns)),
-    "conversations": Layout(_holds_conversations, lambda source: turns(_plain_records(source), source.columns)),
+    "conversations": Layout(_holds_conversations, _plain_records),
     "json-lines": Layout(_ends_in(*JSON_LINES), lambda source: json_records.read_json_lines(source.path)),
     "visual-genome": _benchmark(list, json_records.is_visual_genome, json_records.visual_genome),
+    "label-studio": _json(list, label_studio.is_export, label_studio.tasks),
     "records": _benchmark(list, lambda content: True, lambda content: content),
     "columns": _json(dict, json_records.is_columns, lambda content, _: json_records.by_columns(content)),
     "vqa": _benchmark(dict, json_records.is_vqa, json_records.vqa),

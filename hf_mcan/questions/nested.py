@@ -2,57 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from ..support.runtime import logger
 from .cells import parsed
-from .columns import Columns
+from .columns import Columns, name_key
 from .source import Records
 
-CONVERSATIONS = ("conversations", "conversation", "messages")
-ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant")
-_IMAGE_MARK = re.compile(r"\s*<image(\s?\d)?>\s*")
+_NUMBERED = re.compile(r"(?:(q|question)|a|answer)(\d\d?)")  # as in Label Studio's template for VQA
 
 
-def is_conversation(record: Any) -> bool:
-    return isinstance(record, dict) and any(isinstance(record.get(name), list) for name in CONVERSATIONS)
-
-
-def turns(records: Records, columns: Columns) -> Records:
-    """LLaVA's conversations, and chats of `role` and `content`: each thing that the user says, with its reply."""
-    text_only = 0
-    for row, record in records:
-        if not is_conversation(record):
-            yield row, record
-            continue
-        messages = record.pop(next(name for name in CONVERSATIONS if isinstance(record.get(name), list)))
-        if "images" in record:
-            record.setdefault("image", record.pop("images"))
-        if not any(record[names[0]] for role, names in columns.match(record).items() if role in ("image", "image_id")):
-            text_only += 1
-            continue
-        pairs: list[dict] = []
-        for message in messages:
-            speaker, text = str(message.get("from", message.get("role"))).strip().lower(), _said(message)
-            if speaker in ASKERS:
-                pairs.append({"question": text, "answer": None})
-            elif speaker in ANSWERERS and pairs:
-                pairs[-1]["answer"] = text
-            elif speaker != "system":
-                raise ValueError(f"row {row} has a turn from {speaker!r} that answers no question.")
-        yield from _numbered(row, record, pairs, columns)
-    if text_only:
-        logger.warning(f"Leaving out {text_only:,} conversations that have no picture.")
-
-
-def _said(message: dict) -> str:
-    content = message.get("value", message.get("content"))
-    if isinstance(content, list):
-        content = " ".join(part.get("text") or "" for part in content)
-    return _IMAGE_MARK.sub(" ", "" if content is None else str(content))
-
-
-def _numbered(row: int, shared: dict, parts: list[dict], columns: Columns) -> Iterator[tuple[int, dict]]:
+def numbered(row: int, shared: dict, parts: list[dict], columns: Columns) -> Iterator[tuple[int, dict]]:
     """An id that several questions share gets the number of each."""
     ids = columns.match(shared).get("question_id", []) if len(parts) > 1 else []
     for number, part in enumerate(parts, 1):
@@ -60,7 +18,7 @@ def _numbered(row: int, shared: dict, parts: list[dict], columns: Columns) -> It
 
 
 def unnested(records: Records, columns: Columns) -> Records:
-    """A list of questions beside lists of as many answers, or a list of records that each have a question."""
+    """A list of questions beside lists of as many answers, a list of records that each have one, or q1, a1, q2."""
     question_columns: dict[tuple, str | None] = {}
     for row, record in records:
         if not isinstance(record, dict):
@@ -89,5 +47,12 @@ def _parts_of(row: int, record: dict, question: str | None, columns: Columns) ->
         lists = {name: cell for name, cell in lists.items() if len(cell) == len(lists[question])}
         parts = [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
     else:
-        lists, parts = {}, [{}]
-    return _numbered(row, {name: cell for name, cell in record.items() if name not in lists}, parts, columns)
+        pairs: dict[str, dict] = {}
+        for name in (lists := {name: [] for name in record if _NUMBERED.fullmatch(name_key(name))}):
+            is_question, number = _NUMBERED.findall(name_key(name))[0]
+            pairs.setdefault(number, {"question": None, "answer": None})["question" if is_question else "answer"] = (
+                record[name]
+            )
+        parts = [one for one in pairs.values() if one["question"]]
+        lists, parts = (lists, parts) if parts else ({}, [{}])
+    return numbered(row, {name: cell for name, cell in record.items() if name not in lists}, parts, columns)

@@ -1,9 +1,12 @@
 """What was read, in a few lines."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from ..models.labels import label_key
+from ..support.errors import listing
+from .answers import NUMBERS
 
 BATCH_SIZE = 256  # rows of embedded pictures
 
@@ -30,9 +33,23 @@ def counts_of(examples: Any) -> dict[str, int]:
     }
 
 
+def spellings(examples: Any) -> list[list[str]]:
+    """Answers that are kept apart, and differ only in number words, articles, or how their words are joined."""
+    answers = examples.select_columns(["answer"]).with_format("arrow")[:]["answer"].drop_null().unique().to_pylist()
+    groups: dict[str, list[str]] = {}
+    for answer in dict.fromkeys(map(label_key, answers)):
+        words = re.sub(r"(?<=[^\W\d])[_-](?=[^\W\d])|^(an?|the) |!$", " ", answer).split()
+        groups.setdefault(re.sub(r"(?<=\D) | (?=\D)", "", " ".join(NUMBERS.get(one, one) for one in words)), []).append(
+            answer
+        )
+    return [group for group in groups.values() if len(group) > 1]
+
+
 def what_was_read(examples: Any) -> str:
     counts = counts_of(examples)
     parts = ["{questions:,} questions about {pictures:,} pictures, with {answers:,} different answers"]
     parts += ["{multiple_choice:,} are multiple choice"] * bool(counts["multiple_choice"])
     parts += ["{unanswered:,} have no answer"] * bool(counts["unanswered"])
-    return f"{examples.info.description}\n{'; '.join(parts).format(**counts)}."
+    alike = listing([" and ".join(map(repr, group)) for group in spellings(examples)], 5)
+    note = f"\nThese count as different answers, and look like spellings of one: {alike}." * bool(alike)
+    return f"{examples.info.description}\n{'; '.join(parts).format(**counts)}.{note}"

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..support.files import uncompressed
 from .columns import Columns
 from .json_records import read_any_json
 
@@ -61,7 +62,8 @@ class Source:
 
     @property
     def suffix(self) -> str:
-        return "" if self.path.is_dir() else self.path.suffix.lower()
+        """Under any compression's own."""
+        return "" if self.path.is_dir() else uncompressed(self.path).suffix.lower()
 
     @cached_property
     def json(self) -> Any:

@@ -1,18 +1,25 @@
 """Tables as people save them, with any usual separator and with or without a header. Every cell stays text."""
 
 import csv
+import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from ..support.errors import InputError, listing
 from ..support.escaping import without_guard
+from ..support.files import opened
+from ..support.runtime import logger
 from .columns import Columns, name_key
 
 SEPARATORS = "\t|;,"  # the less likely one is inside a text, the earlier it comes
 UNQUOTED = "\t|"  # many programs write these tables with no quoting at all
 HEADER_SEARCH_ROWS = 50
+EXCELS_ENCODINGS = ["utf_16", "cp1252"]  # on a few rows, any more would be guesses
 LONGEST_CELL = 2**31 - 1
 
 # A record, or a row's cells, with the number of its line or row for messages.
@@ -25,11 +32,23 @@ def read_csv(file: Path, columns: Columns) -> Iterator[Numbered]:
     return records(file, rows, header, columns, every_cell=True)
 
 
+def decoded(file: Path) -> tuple[str, str]:
+    """The text and its encoding."""
+    with opened(file) as stream, suppress(UnicodeDecodeError):  # `from_bytes` takes some valid UTF-8 for cp1252
+        return (content := stream.read()).decode("utf-8-sig"), "utf_8"
+    if (text := from_bytes(content, cp_isolation=EXCELS_ENCODINGS).best()) is None:
+        raise InputError(f"{file} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
+    return str(text), text.encoding
+
+
 def open_csv(file: Path, columns: Columns) -> tuple[str, list[str], Iterator[Row]]:
     """The separator, the header, and every row of the file."""
     csv.field_size_limit(LONGEST_CELL)  # a cell may hold a picture
-    with file.open(encoding="utf-8-sig") as stream:
-        lines = list(stream)
+    text, encoding = decoded(file)
+    lines = list(io.StringIO(text, newline=None))
+    if encoding == "cp1252":
+        sample = next((line.strip()[:200] for line in lines if not line.isascii()), "")
+        logger.warning(f"{file} is read as Windows-1252: {sample!r}. If a letter is wrong, save it as UTF-8.")
     for separator in SEPARATORS:
         start = [
             next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

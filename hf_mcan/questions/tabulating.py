@@ -1,13 +1,14 @@
 """Records, from whatever layout, to the columns of examples."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from ..models.labels import label_key
 from ..processing.pictures import decoded_picture
 from ..processing.processor import MAX_QUESTION_CHARACTERS
 from ..support.errors import InputError
-from .cells import SPREADSHEET_ERRORS, as_answers, as_scores, as_text
+from .cells import SPREADSHEET_ERRORS, as_answers, as_scores, as_text, parsed
 from .choices import KEYS, as_choices, read_keys
 from .columns import POSITION_NAMES, USUAL_NAMES, Plan, name_key
 from .references import References
@@ -17,7 +18,9 @@ from .taught import as_taught
 ROLES = tuple(USUAL_NAMES)
 
 
-def tabulate(records: Records, source: Source, annotations: dict) -> dict[str, list]:
+def tabulate(
+    records: Records, source: Source, annotations: dict, embed: Callable[[bytes], Any] = bytes
+) -> dict[str, list]:
     """A list for each role, and one for each of the user's other columns. Notes on `source` how it was read."""
     table: dict[str, list] = {role: [] for role in ROLES}
     plans: dict[tuple, tuple[Plan, dict[str, str]]] = {}
@@ -38,6 +41,8 @@ def tabulate(records: Records, source: Source, annotations: dict) -> dict[str, l
             example = _example(cells, annotations)
         except ValueError as error:
             raise InputError(f"{source.name}, row {row}: {error}.") from error
+        if isinstance(example["image"], bytes):
+            example["image"] = embed(example["image"])
         for name, column in others.items():
             example[name] = _as_kept(record[column])
         for name, column_cells in table.items():
@@ -90,10 +95,14 @@ def _example(cells: dict[str, Any], annotations: dict) -> dict[str, Any]:
 
 def _image(cell: Any) -> Any:
     """A name, the picture's own bytes, or its row in a data set."""
-    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, list) and len(cell) == 1:
-        cell = cell[0]
+    if isinstance(cell, str) and cell.startswith(("['", '["')):
+        cell = parsed(cell)
+    if isinstance(cell, list):
+        if len(cell) > 1:
+            raise ValueError(f"it has {len(cell)} pictures, and a model reads one. Leave such rows out, or join them")
+        cell = cell[0] if cell else None
+    if isinstance(cell, dict) and cell.keys() & {"bytes", "path", "url"}:
+        cell = cell.get("bytes") or cell.get("path") or cell.get("url")
     if isinstance(cell, bytes | Embedded):
         return cell
     return (text := as_text(cell)) and (decoded_picture(text) or text)

@@ -18,7 +18,7 @@ def teacher_of(labelled_by: str | None) -> str | None:
 def answer_cell(answer: str) -> str:
     """A text that would be read as a list is written as a list of that one text."""
     with suppress(ValueError):
-        if as_answers(answer, may_be_list=False)[0] == [answer.strip()]:
+        if list(map(label_key, as_answers(answer, may_be_list=False)[0])) == [label_key(answer)]:
             return answer
     return flat([answer])
 

@@ -43,7 +43,7 @@ def public_names(data: Any) -> list[str]:
             names.append("a data set in memory")
         else:
             names.append(Path(source).resolve().name if Path(source).exists() else str(source))
-    return names
+    return list(dict.fromkeys(names))
 
 
 def is_hub_id(name: str) -> bool:

@@ -30,3 +30,10 @@ def with_sorted_words(
     processor = copy.copy(processor)
     processor.tokenizer = new
     return weights, processor
+
+
+def sort_words(model: Any, processor: MCANProcessor, is_trained: bool = True) -> MCANProcessor:
+    """In the model itself. Returns the processor that goes with it."""
+    weights, processor = with_sorted_words(model, processor, is_trained)
+    model.load_state_dict(weights)
+    return processor

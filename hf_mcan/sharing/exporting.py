@@ -17,7 +17,7 @@ from ..processing.grounder import Grounder
 from ..processing.processor import MCANProcessor
 from ..saving.history import RECORD
 from ..saving.loading import load_model
-from ..saving.words import with_sorted_words
+from ..saving.words import sort_words
 from ..saving.writing import model_files
 from ..support.errors import InputError
 from ..support.files import StrPath, write_json
@@ -71,28 +71,27 @@ class _GrounderScores(nn.Module):
 
     def __init__(self, grounder: Grounder, answers: list[str]) -> None:
         super().__init__()
-        self.normalizer, self.network = grounder.normalizer, grounder.network
+        self.normalizer, self.network, self.gives_state = grounder.normalizer, grounder.network, grounder.gives_state
         self.tree = self.network.answer_tree(answers, grounder.whole_answers)
 
     def forward(self, pixels: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
         states = self.network.encode_questions(self.network.encode_images(self.normalizer(pixels)), input_ids, mask)
-        return self.network.score(states, mask, self.tree)
+        scores, kept = self.network.score(states, mask, self.tree), mask[..., None]
+        return torch.cat([scores, (states * kept).sum(1) / kept.sum(1)], 1) if self.gives_state else scores
 
 
 def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bool = False) -> dict[str, float]:
     """Write the graphs, the tokenizers, `export.json`, and `runner.py`, which answers with them.
 
     Each graph is run at other shapes than it was traced at, and refused if it differs from PyTorch. Returns those
-    differences. `int8` then quantises the model and its image encoder, except for layers that get outliers.
+    differences. `int8` then quantises them all.
     """
     with claimed(output):
         check_unused(output, overwrite)
         check_spared(EXPORT.files(output), model_files(model))
         EXPORT.check_replaceable(output)
         network, processor = load_model(model)
-        weights, processor = with_sorted_words(network, processor, Path(model, RECORD).exists())
-        network.load_state_dict(weights)
-        return _export(network, processor, output, int8)
+        return _export(network, sort_words(network, processor, Path(model, RECORD).exists()), output, int8)
 
 
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
@@ -109,7 +108,7 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
             module = exact.network if blocks is None else _WholeEncoder(exact, blocks).eval()
             differences |= _graph(module, samples, AXES, ["features", "boxes"], draft / "image_encoder.onnx", int8)
         if grounder:
-            differences |= _export_grounder(grounder.in_half(False), processor.answers, draft)
+            differences |= _export_grounder(grounder.in_half(False), processor.answers, draft, int8)
         shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -131,7 +130,7 @@ def _graph(
     logger.info(f"Exporting {file.name}.")
     differences = {file.stem: write_graph(module, samples, axes, outputs, file)}
     if int8:
-        quantize(file, samples[0])
+        quantize(file)
         differences[f"{file.stem}_int8"] = difference(module, samples[1], file)
     return differences
 
@@ -142,20 +141,14 @@ def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_w
     return _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
 
 
-def _export_grounder(grounder: Grounder, answers: list[str], folder: Path) -> dict[str, float]:
+def _export_grounder(grounder: Grounder, answers: list[str], folder: Path, int8: bool) -> dict[str, float]:
     tokenizer = grounder.network.tokenizer
     _save_tokenizer(tokenizer, MOST_TOKENS, folder / "grounder_tokenizer.json")
     asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
     tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
     samples = [{"pixels": _pictures(grounder.image_size, 1), **one} for one in tokens]
-    return _graph(
-        _GrounderScores(grounder, answers).eval(),
-        samples,
-        AXES | {"pixels": ()},
-        ["grounded_feats"],
-        folder / "grounder.onnx",
-        False,
-    )
+    module = _GrounderScores(grounder, answers).eval()
+    return _graph(module, samples, AXES | {"pixels": ()}, ["grounded_feats"], folder / "grounder.onnx", int8)
 
 
 def _fold_weight_norms(network: nn.Module) -> None:
@@ -175,13 +168,14 @@ def _sample(config: Any, batch: int, words: int, regions: int) -> dict[str, Tens
     """Inputs in which each example is one item shorter than the one before."""
     random, shorter = _seeded(), torch.arange(batch)[:, None]
     corners = torch.rand(batch, regions, 2, generator=random) / 2
+    grounded = {"grounded_feats": -9 * torch.rand(batch, config.grounded_width, generator=random)}
     return {
         "input_ids": torch.randint(config.vocab_size, (batch, words), generator=random),
         "attention_mask": (torch.arange(words) < words - shorter).long(),
         "visual_feats": torch.randn(batch, regions, config.visual_feat_dim, generator=random),
         "visual_attention_mask": (torch.arange(regions) < regions - shorter).long(),
         "visual_pos": torch.cat([corners, corners + 0.4], -1),
-    } | ({"grounded_feats": -9 * torch.rand(batch, config.num_labels, generator=random)} if config.has_grounder else {})
+    } | (grounded if config.has_grounder else {})
 
 
 def _pictures(side: int, count: int) -> Tensor:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..processing.packing import INPUT_LEVELS, WEIGHT_LEVELS, row_scales
 from ..support.errors import InputError, need
 
 OPSET = 20
 TOLERANCE = 1e-4
-OUTLYING = 40  # a layer's greatest input over the inputs' root mean square
+LARGE = 2**12  # weights in a layer that is worth quantising
 
 Sample = dict[str, Tensor]
 
@@ -93,25 +94,45 @@ def difference(module: nn.Module, sample: Sample, file: Path) -> float:
     return float(np.abs(_run(file, sample)[0] - expected).max() / max(np.abs(expected).max(), 1))
 
 
-def quantize(file: Path, sample: Sample) -> None:
-    """All of a layer's inputs share one scale in int8, so a layer that gets outliers on `sample` stays in fp32."""
-    onnx, quantization = need("onnx", "onnx"), need("onnxruntime.quantization", "onnx")
-    model = onnx.load(file)
-    weights, kept = {one.name for one in model.graph.initializer}, len(model.graph.output)
-    layers = [node for node in model.graph.node if node.op_type in ("MatMul", "Gemm") and node.input[1] in weights]
-    watched = list(dict.fromkeys(node.input[0] for node in layers))
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in watched)
-    inputs = dict(zip(watched, _run(model.SerializeToString(), sample)[kept:], strict=True))
-    del model.graph.output[kept:], model.graph.value_info[:]
-    outlying = {name for name, one in inputs.items() if np.abs(one).max() > OUTLYING * np.sqrt(np.square(one).mean())}
-    spared = [f"{node.name}{end}" for node in layers if node.input[0] in outlying for end in ("", "_MatMul")]
-    with _quietly():
-        quantization.quantize_dynamic(
-            model,
-            file,
-            op_types_to_quantize=["MatMul", "LSTM"],
-            nodes_to_exclude=spared,
-            per_channel=True,
-            reduce_range=True,  # 8-bit weights overflow on processors without VNNI
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-        )
+def quantize(file: Path) -> None:
+    """Store the weights of linear layers and embeddings in int8, and scale each token as `with_packed_weights` does."""
+    ir, rewriter = need("onnxscript", "onnx").ir, need("onnxscript.rewriter", "onnx")
+
+    made: dict[tuple[str, int], list] = {}  # a decoder's weights are used in two passes
+
+    def in_int8(op: Any, rows: np.ndarray, levels: int, name: str, axis: int) -> list:
+        """Each row in whole steps, laid along `axis`, and each row's step."""
+        if (name, axis) not in made:
+            scales = row_scales(torch.tensor(rows), levels).numpy()
+            whole = np.ascontiguousarray(np.moveaxis((rows / scales).round().astype(np.int8), 0, axis))
+            parts = {f"{name}.int8_{axis}": whole, f"{name}.scales_{axis}": scales[:, 0] if axis else scales}
+            made[name, axis] = [op.initializer(ir.tensor(one), name=own) for own, one in parts.items()]
+        return made[name, axis]
+
+    def product(op: Any, x: Any, weight: Any, rows: np.ndarray) -> Any:
+        whole, scales = in_int8(op, rows, WEIGHT_LEVELS, weight.name, 1)
+        greatest = op.ReduceMax(op.Abs(x), op.Constant(value_ints=[-1]))
+        step = op.Max(op.Div(greatest, op.Constant(value_float=float(INPUT_LEVELS))), op.Constant(value_float=1e-8))
+        unit, zero = op.Constant(value_float=1.0), op.Constant(value=ir.tensor(np.array(128, np.uint8)))
+        levels = op.QuantizeLinear(op.Div(x, step), unit, zero)
+        return op.Mul(op.MatMulIntegerToFloat(levels, whole, unit, scales, zero, _domain="com.microsoft"), step)
+
+    def embedding(op: Any, weight: Any, ids: Any) -> Any:
+        whole, scales = in_int8(op, weight.const_value.numpy(), INPUT_LEVELS, weight.name, 0)
+        return op.Mul(op.Cast(op.Gather(whole, ids), to=ir.DataType.FLOAT), op.Gather(scales, ids))
+
+    def is_large(context: Any, weight: Any, **_: Any) -> bool:
+        value = weight.const_value
+        return value is not None and value.dtype == ir.DataType.FLOAT and len(value.shape) == 2 and value.size >= LARGE
+
+    rules = {
+        lambda op, x, weight: op.MatMul(x, weight): (
+            lambda op, x, weight: product(op, x, weight, weight.const_value.numpy().T)
+        ),
+        lambda op, x, weight, bias: op.Gemm(x, weight, bias, transB=1): (
+            lambda op, x, weight, bias: op.Add(product(op, x, weight, weight.const_value.numpy()), bias)
+        ),
+        lambda op, weight, ids: op.Gather(weight, ids, axis=0): embedding,
+    }
+    model = rewriter.rewrite(ir.load(file), [rewriter.RewriteRule(*rule, is_large) for rule in rules.items()])
+    ir.save(model, file)

@@ -46,8 +46,10 @@ def upload(
     if not (token := token if isinstance(token, str) else get_token()):
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
     hub, history, weights = HfApi(token=token), History.of(network, network.name_or_path), None
-    if processor := processor or saved_processor(network):
+    if processor := processor or saved_processor(network, token=token):
         weights, processor = with_sorted_words(network, processor, Path(network.name_or_path, RECORD).exists())
+    if processor and processor.grounder and processor.answers != network.config.answers:
+        raise InputError("The model's answers have changed since its processor was saved. Pass `processor=`.")
     with _asking_the_hub(repo_id):
         repo_id = hub.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
         is_private = hub.model_info(repo_id).private

@@ -16,17 +16,14 @@ from ..features.cache import digest_of
 from ..models.choices import checked
 from ..models.pipeline import VQAPipeline
 from ..processing.pictures import read_picture
-from ..processing.processor import MAX_QUESTION_CHARACTERS
+from ..processing.processor import MAX_QUESTION_CHARACTERS, SURROGATE
 from ..support.errors import InputError
+from ..support.servers import Refusal
 
 REMEMBERED_PICTURES = 16
 BATCH_SIZE, MOST_WAITING = 16, 64
-MOST_CHOICES = 32
+MOST_CHOICES, LONGEST_CHOICE = 32, 1000
 PREVIEW_SIZE = (1000, 1000)
-
-
-class Busy(InputError):
-    pass
 
 
 @dataclass
@@ -43,8 +40,12 @@ class Job:
             raise InputError(f"Give a picture and a question of up to {MAX_QUESTION_CHARACTERS:,} characters.")
         if type(self.top_k) is not int or self.top_k < 1:
             raise InputError("top_k is a whole number from 1.")
-        if not isinstance(self.choices, list | None) or len(checked(self.choices) or ()) > MOST_CHOICES:
+        if not isinstance(self.choices, list | None) or len(self.choices or ()) > MOST_CHOICES:
             raise InputError(f"candidate_labels is a list of up to {MOST_CHOICES} texts.")
+        if any(len(str(one)) > LONGEST_CHOICE for one in self.choices or ()):
+            raise InputError(f"A candidate label is over the limit of {LONGEST_CHOICE:,} characters.")
+        if any(map(SURROGATE.search, [self.question, *(checked(self.choices) or ())])):
+            raise InputError("The text has half of a character, such as half an emoji.")
 
 
 class Service:
@@ -66,7 +67,7 @@ class Service:
         try:
             self.waiting.put_nowait(job)
         except queue.Full:
-            raise Busy(f"{MOST_WAITING} requests are waiting already. Try again shortly.") from None
+            raise Refusal(f"{MOST_WAITING} requests are waiting already. Try again shortly.", 503) from None
         return job.result
 
     def _work(self) -> None:
@@ -81,11 +82,15 @@ class Service:
 
     def _look(self, jobs: list[Job]) -> list[tuple[Image.Image, Any]]:
         """Each job's preview and regions."""
+        processor, texts = self.answerer.processor, [job.question for job in jobs]
+        longest = max(map(len, processor.tokenizer(texts, split_special_tokens=True, verbose=False).input_ids))
+        if longest > (limit := processor.max_question_length):
+            raise InputError(f"The question has {longest} tokens, and this model reads {limit}. Shorten it.")
         keys = [digest_of(job.content) for job in jobs]
         for key, job in zip(keys, jobs, strict=True):
             if key not in self.seen:
                 picture = read_picture(job.content, least_side=self.least_side)
-                [regions] = self.answerer.processor.to_regions([picture])
+                [regions] = processor.to_regions([picture])
                 picture.thumbnail(PREVIEW_SIZE)
                 self.seen[key] = picture, regions
             self.seen.move_to_end(key)

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
 from safetensors import SafetensorError
 
 StrPath = str | os.PathLike[str]
@@ -86,5 +88,15 @@ def write_json(target: StrPath, value: Any, indent: int | None = 2) -> None:
     write_text(target, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
 
 
+def opened(file: StrPath, mode: str = "rb", **options: Any) -> Any:
+    """To read, through any compression that its name ends in."""
+    return LocalFileSystem().open(str(Path(file).absolute()), mode, compression="infer", **options)
+
+
+def uncompressed(file: Path) -> Path:
+    return file.with_suffix("") if infer_compression(file.name) else file
+
+
 def read_json(file: StrPath, **options: Any) -> Any:
-    return json.loads(Path(file).read_bytes().decode("utf-8-sig"), **options)
+    with opened(file) as stream:
+        return json.loads(stream.read(), **options)

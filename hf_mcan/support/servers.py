@@ -1,5 +1,6 @@
 """What the pages' servers share."""
 
+import asyncio
 import json
 import re
 import socket
@@ -12,23 +13,27 @@ from .errors import InputError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+MOST_UPLOADS, UPLOAD_SECONDS = 64, 60
 
 
-class TooLarge(InputError):
-    pass
+class Refusal(InputError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Running:
-    """An ASGI app, served to this machine alone by a thread. `held` is let go when it closes."""
+    """An ASGI app, served by a thread. `held` is let go when it closes."""
 
-    def __init__(self, app: Any, port: int, held: ExitStack) -> None:
+    def __init__(self, app: Any, port: int, held: ExitStack | None = None, host: str = LOOPBACK[0]) -> None:
         import uvicorn
 
-        with held:
-            listener = held.enter_context(socket.create_server((LOOPBACK[0], port)))
-            self.held = held.pop_all()
-        self.local_url = f"http://{LOOPBACK[0]}:{listener.getsockname()[1]}/"
-        self.server = uvicorn.Server(uvicorn.Config(guarded(app), log_level="warning", timeout_graceful_shutdown=5))
+        family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+        with held or ExitStack() as stack:
+            listener = stack.enter_context(socket.create_server((host, port), family=family))
+            self.held = stack.pop_all()
+        self.local_url, app = f"http://{name}:{listener.getsockname()[1]}/", guarded(app) if host in LOOPBACK else app
+        self.server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
         self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self.thread.start()
 
@@ -59,24 +64,49 @@ def guarded(app: Any) -> Any:
     async def own_requests(scope: dict, receive: Any, send: Any) -> None:
         headers = Headers(raw=scope.get("headers", []))
         host = headers.get("host", LOOPBACK[0])
-        is_own = re.sub(r":\d+$", "", host).strip("[]") in LOOPBACK and headers.get("origin") in (
-            None,
-            f"http://{host}",
-        )
+        origin, name = headers.get("origin"), re.sub(r":\d+$", "", host).strip("[]")
+        is_own = name in LOOPBACK and origin in (None, f"http://{host}")
         await (app if is_own else JSONResponse({"error": "This page answers only itself."}, 403))(scope, receive, send)
 
     return own_requests
 
 
+class Uploads:
+    """The bodies that are on their way. Past `MOST_UPLOADS` the oldest gives way, so stalled ones hold up nobody."""
+
+    def __init__(self) -> None:
+        self.deadlines: dict[asyncio.Timeout, None] = {}
+
+    async def json_body(self, request: Any, limit: int) -> dict[str, Any]:
+        if len(self.deadlines) >= MOST_UPLOADS:
+            del self.deadlines[oldest := next(iter(self.deadlines))]
+            with suppress(RuntimeError):  # it has just expired
+                oldest.reschedule(0)
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
+                self.deadlines[deadline] = None
+                return await json_body(request, limit)
+        except TimeoutError:
+            limits = f"{UPLOAD_SECONDS} s, or was the oldest of {MOST_UPLOADS} at once"
+            raise Refusal(f"The upload took over {limits}.", 408) from None
+        finally:
+            self.deadlines.pop(deadline, None)
+
+
 async def json_body(request: Any, limit: int) -> dict[str, Any]:
     """Refuses a body over `limit` bytes from its header, or as soon as that much has come."""
-    refusal, body = TooLarge(f"The request is over the limit of {limit:,} bytes."), bytearray()
+    from starlette.requests import ClientDisconnect
+
+    refusal, body = Refusal(f"The request is over the limit of {limit / 2**20:.1f} MB.", 413), bytearray()
     if int(request.headers.get("content-length") or 0) > limit:
         raise refusal
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise refusal
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise refusal
+    except ClientDisconnect:
+        raise InputError("The caller hung up.") from None
     with suppress(ValueError, RecursionError):
         if isinstance(content := json.loads(body), dict):
             return content

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
+from ..answering.answerer import Answerer
 from ..features.answer_vectors import answer_vectors, cached_vectors
 from ..features.joining import Questions
 from ..models.answer_text import NEED_TEXT_TOWER
@@ -22,11 +24,11 @@ from ..processing.tokenizer import build_tokenizer, extend_tokenizer
 from ..questions.answer_list import AnswerList
 from ..questions.references import References
 from ..support.errors import InputError, listing
-from ..support.files import StrPath
 from ..support.runtime import logger
 from .families import FAMILIES
 from .glove import read_glove
-from .holdout import thinned
+from .holdout import Fold, thinned
+from .options import Options, hub_options
 from .recipe import NO_ENCODER, Recipe
 from .tuned_blocks import TunedBlocks
 
@@ -36,7 +38,7 @@ MOST_ANSWERS = 10_000
 
 
 @dataclass
-class Parts:
+class Factory:
     """A run fits several times, so `model_init` makes a fresh model, blind if asked, for the questions to train on."""
 
     model_init: Callable[[Questions, bool], VQAForAnswering]
@@ -44,16 +46,22 @@ class Parts:
     known_answers: int = 0  # so many do not come from this run's labels
     text_states: Mapping | None = None
 
+    def start(self, fold: Fold, seed: int, device: torch.device, blind: bool = False) -> Answerer:
+        """An untrained network. An answer that only the held-out questions gave must not help to score them."""
+        transformers.set_seed(seed)
+        model = self.model_init(fold.training, blind).to(device)
+        counts = AnswerList.of(model.config).counts(fold.training.columns["answers"]) if fold.validation else []
+        barred = [index for index, count in enumerate(counts) if not count and index >= self.known_answers]
+        return Answerer(model, self.processor, self.text_states, barred * (len(barred) < len(counts)))
 
-def new_model(
-    recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, glove: StrPath | None = None
-) -> Parts:
+
+def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None, options: Options) -> Factory:
     """Words and answers come from all of `questions`."""
     answers = AnswerList([])
     _add_answers(answers, questions, recipe)
     if not answers.names:
         raise InputError(f"No answer occurs {recipe.min_answer_count} times. Lower it with --set min_answer_count=1.")
-    tokenizer, limit, settings, word_weights = _words(recipe, questions, glove)
+    tokenizer, limit, settings, word_weights = _words(recipe, questions, options)
     first, tuned = questions.first_regions(), TunedBlocks(encoder) if encoder and encoder.tuned_blocks else None
     settings |= tuned.config_fields if tuned else {"visual_feat_dim": first.features.shape[1]}
     settings["id2label"] = dict(enumerate(answers.names))
@@ -70,6 +78,9 @@ def new_model(
 
     def model_init(training: Questions, blind: bool) -> VQAForAnswering:
         model = model_class(_copied(config, blind))
+        for layer in model.model.residual_outputs():
+            for parameter in layer.parameters() if isinstance(layer, torch.nn.Linear) else ():
+                parameter.data *= recipe.residual_rate
         if word_weights:
             model.model.words.load_state_dict({name: word_weights[name] for name in model.model.words.state_dict()})
         if tuned:
@@ -89,7 +100,7 @@ def new_model(
             _start_from_frequencies(model, answers, training)
         return model
 
-    return Parts(model_init, processor)
+    return Factory(model_init, processor)
 
 
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:
@@ -103,18 +114,18 @@ def _copied(config: Any, blind: bool) -> Any:
     return config
 
 
-def _words(recipe: Recipe, questions: Questions, glove: StrPath | None) -> tuple[Any, int, dict, dict[str, Tensor]]:
+def _words(recipe: Recipe, questions: Questions, options: Options) -> tuple[Any, int, dict, dict[str, Tensor]]:
     """The tokenizer, its limit, the config's fields for the words, and any weights that they start from."""
     settings: dict[str, Any] = {}
     weights, limit = {}, recipe.max_question_length
     if recipe.text_encoder == NO_ENCODER:
         # In order of first use, which checkpoints rely on. The words are sorted when the model is saved.
         tokenizer = extend_tokenizer(build_tokenizer([]), questions.columns["question"])
-        if glove is not None:
+        if glove := options.get("glove"):
             weights = {"weight": read_glove(glove, tokenizer.get_vocab())}
             settings["word_dim"] = weights["weight"].shape[1]
     else:
-        text_model, tokenizer = load_text_model(recipe.text_encoder)
+        text_model, tokenizer = load_text_model(recipe.text_encoder, **hub_options(options))
         weights = {f"model.{name}": value for name, value in text_model.state_dict().items()}
         settings["text_encoder_config"] = {k: v for k, v in text_model.config.to_dict().items() if k != "_name_or_path"}
         limit = min(limit, tokenizer.model_max_length, getattr(text_model.config, "max_position_embeddings", limit))
@@ -144,7 +155,7 @@ def _start_from_frequencies(model: VQAForAnswering, answers: AnswerList, trainin
         model.classifier.weight.zero_()  # a rare answer would keep its random start
 
 
-def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Parts:
+def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, questions: Questions) -> Factory:
     """A saved model, or a variant of it, with the new words and answers added after those that it knows."""
     answers, known = AnswerList.of(old.float().config), old.config.num_labels
     _add_answers(answers, questions, recipe)
@@ -152,11 +163,9 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
     if old.config.text_encoder_config is None:
         processor.tokenizer = extend_tokenizer(processor.tokenizer, questions.columns["question"])
         old.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
-    if added := answers.names[known:]:
-        add_answers(old, processor, added, cached_vectors(processor))
-    if old.mix is not None:  # the network gets a say in the answers that are now labelled
-        is_labelled = torch.tensor(answers.counts(questions.columns["answers"])) > 0
-        old.mix.network_weights[is_labelled] = old.mix.network_weights.max()
+    is_labelled = answers.counts(questions.columns["answers"])
+    wanted = [name for index, name in enumerate(answers.names) if index >= known or is_labelled[index]]
+    add_answers(old, processor, wanted, cached_vectors(processor))
 
     model_class = FAMILIES[recipe.model].model_class
     fields = {name: value for name, value in old.config.to_dict().items() if name not in ("model_type", "auto_map")}
@@ -170,4 +179,4 @@ def grown_model(old: VQAForAnswering, processor: MCANProcessor, recipe: Recipe, 
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
         return model
 
-    return Parts(model_init, processor, known)
+    return Factory(model_init, processor, known)

@@ -12,7 +12,7 @@ from ..support.files import flush, read_json, write_text
 from ..support.runtime import logger, wait_for_everyone
 from .run_folder import WHOLE_MARK
 
-NEEDED_FILES = ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json")
+NEEDED_FILES = ("config.json", "model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json")
 
 
 class WholeCheckpoints(TrainerCallback):
@@ -30,12 +30,13 @@ class WholeCheckpoints(TrainerCallback):
                 shutil.rmtree(older)
 
 
-def last_whole_checkpoint(folder: Path) -> str | None:
+def last_whole_checkpoint(folder: Path, answers: int) -> str | None:
     marked = [mark.parent for mark in folder.glob(f"checkpoint-*/{WHOLE_MARK}")]
     for checkpoint in sorted(marked, key=lambda one: -int(one.name.rpartition("-")[2])):
         files = {*checkpoint.iterdir(), *(checkpoint / name for name in NEEDED_FILES)}
         if not (damaged := sorted(filter(_is_damaged, files))):
-            return str(checkpoint)
+            # An earlier release may have kept two spellings of an answer apart.
+            return str(checkpoint) if len(read_json(checkpoint / "config.json")["id2label"]) == answers else None
         logger.warning(f"{damaged[0]} is damaged, so the steps up to it will be done again.")
     return None
 

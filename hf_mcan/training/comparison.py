@@ -6,7 +6,7 @@ import shutil
 import sys
 import timeit
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -17,21 +17,22 @@ from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome
 from ..features.cache import digest_of
 from ..features.grounding import grounder_scores
-from ..features.joining import DataOptions, QuestionReader, Questions
+from ..features.joining import QuestionReader, Questions
 from ..models import modeling_vqa
 from ..models.labels import label_key
-from ..processing.encoder import HALF
+from ..processing.encoder import HALF, INT8
 from ..questions.splits import FOR_SCORING
 from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import weights_digest
-from ..saving.loading import load_model
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, check_choice, listing, need, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import claimed, holds_files
 from ..support.runtime import agreed, is_main_process, logger, wait_for_everyone
-from .choosing import Options, choose_encoder
+from .choosing import choose_encoder
 from .families import FAMILIES, Family
+from .options import Options, data_options, hub_options
+from .parent import Parent
 from .recipes import FAST, choose_recipe
 from .run import describe, train
 from .run_folder import check_same_plan
@@ -49,70 +50,57 @@ def compare(
     *,
     models: Sequence[str] | None = None,
     seeds: int = 3,
-    eval_split: str | None = None,
-    recipe: str | None = None,
-    encoder: StrPath | None = None,
-    grid: int | None = None,
-    image_size: int | None = None,
-    text_encoder: StrPath | None = None,
-    glove: StrPath | None = None,
-    epochs: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    from_model: StrPath | None = None,
-    device: Device = AUTO,
     redo: Sequence[str] = (),
-    preset: str = FAST,
-    **data_options: Unpack[DataOptions],
+    device: Device = AUTO,
+    **options: Unpack[Options],
 ) -> list[dict[str, Any]]:
     """Train each model with each seed, and write `results.md`, `.csv`, `.json`, `.png` and `questions.csv`.
 
     Returns the table's rows. Finished runs in `output` are kept unless their family's code has changed, so the same
     call goes on after an interruption, and one with other models or more seeds adds them.
-    Other arguments are those of `train`, and apply to every model.
 
     Args:
         models: Names, each with any settings of its own: `mcan:layer=sa-ga,num_hidden_layers=2`. By default, all.
-        from_model: Start every model from this one's weights. They must be of its family, or variants of it.
         redo: Models of the table to train again.
+        options: As for `train`, with the preset `fast`. With `from_model`, the models must be variants of that one.
     """
     need("matplotlib", "plot")
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}.")
+    options["preset"], settings = options.get("preset") or FAST, dict(options.get("settings") or {})
     names = _earlier_models(Path(output)) + list(models or ([] if redo else FAMILIES))
-    entries = {name: _parse_entry(name, dict(settings or {}), recipe) for name in names or FAMILIES}
+    entries = {name: _parse_entry(name, settings, options.get("recipe")) for name in names or FAMILIES}
     first_model, first_settings = next(iter(entries.values()))
     entries = {BLIND: (first_model, first_settings | {"blind": True})} | entries
     for name in redo:
         check_choice(name, entries, "model in this comparison")
     device = choose_device(device)
     with claimed(output):
-        parent = load_model(from_model) if from_model else None
-        reader = QuestionReader(data_options)
-        image_encoder = parent[1].encoder if parent else choose_encoder(reader, encoder, grid, image_size)
-        if image_encoder and not parent and not Options(encoder=encoder).has_own_encoder and reader.features is None:
-            image_encoder = image_encoder.in_half(True)  # as `train` will
-        image_encoder = image_encoder and image_encoder.to(device)
-        read = reader.training_examples(data, eval, eval_split, purpose=FOR_SCORING)
+        parent = Parent.load(source, **hub_options(options)) if (source := options.get("from_model")) else None
+        reader = QuestionReader(data_options(options))
+        precision = {"int8_encoders": False} if _began_without_int8(Path(output)) else {}
+        if image_encoder := choose_encoder(options, reader.features, parent, device):
+            image_encoder = image_encoder.to(device).in_half(image_encoder.half, image_encoder.int8 and not precision)
+        read = reader.training_examples(data, eval, options.pop("eval_split", None), purpose=FOR_SCORING)
+        # The evaluation data may be a test set, so `train` never sees it.
         read, test_examples = read._replace(scored=None), read.scored
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
-        overlap = overlap_of([(Fingerprints.load(from_model).adding(training), test)])
-        shared = {"recipe": recipe, "text_encoder": text_encoder, "glove": glove, "epochs": epochs, "preset": preset}
+        overlap = overlap_of([(Fingerprints.load(source).adding(training), test)])
+        shared = ("recipe", "text_encoder", "glove", "epochs", "batch_size", "learning_rate", "preset")
         features = training.first_regions().encoder
         plan = {"data": describe(training), "eval": describe(test), "features": features and features.replace(HALF, "")}
-        plan["from_weights"] = parent and weights_digest(parent[0])
-        _check_plan(Path(output), plan | shared | {"settings": settings or {}})
-        if reader.features is not None:
-            data_options["features"] = reader.features
-        # The evaluation data may be a test set, so `train` never sees it.
-        options: dict[str, Any] = shared | data_options | {"from_model": from_model, "device": device, "resume": True}
-        options |= {"encoder": encoder, "grid": grid, "image_size": image_size}
+        plan |= {"from_weights": parent and weights_digest(parent.model), "settings": settings}
+        _check_plan(Path(output), plan | {name: options.get(name) for name in shared})
+        options["features"] = reader.features
 
         def result_of(name: str, model: str, changes: dict[str, Any], seed: int) -> dict[str, Any]:
             folder = Path(output, "runs", re.sub(r"[^\w=.-]+", "_", name), f"seed-{seed}")
             result = _saved_result(file := folder.with_suffix(".json"), _code_digest(FAMILIES[model]), name in redo)
             if "scores" not in result:
                 logger.info(f"\n{name}, seed {seed}")
-                record = train(read, folder, model=model, settings=FOR_COMPARING | changes, seed=seed, **options)
+                own_options: Any = options | {"model": model, "seed": seed}
+                own_options["settings"] = FOR_COMPARING | precision | changes
+                record = train(read, folder, resume=True, device=device, **own_options)
                 answerer = Answerer.load(folder, device)
                 own = answerer.processor.encoder  # which its settings may have changed
                 own_test = test if own is None else reader.join(test_examples, own)
@@ -148,6 +136,12 @@ def _check_plan(output: Path, plan: dict[str, Any]) -> None:
             check_same_plan(read_json(output / PLAN), plan, output)
     elif is_main_process():
         write_json(output / PLAN, plan)
+
+
+def _began_without_int8(output: Path) -> bool:
+    """Then it goes on so, and all its models have the same features."""
+    with reading(file := output / PLAN):
+        return file.exists() and INT8 not in (read_json(file)["features"] or "")
 
 
 def _earlier_models(output: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """Word vectors from a GloVe text file."""
 
-import gzip
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..support.errors import InputError, reading
-from ..support.files import StrPath
+from ..support.files import StrPath, opened
 from ..support.runtime import logger, progress
 
 
@@ -16,8 +15,7 @@ def read_glove(file: StrPath, vocabulary: Mapping[str, int]) -> Tensor:
     """A (words, width) table. Words that the file lacks get random vectors of the same spread."""
     vectors: dict[int, Tensor] = {}
     width = 0
-    opener = gzip.open if Path(file).suffix == ".gz" else open
-    with reading(file), opener(file, "rt", encoding="utf-8-sig") as lines:
+    with reading(file), opened(file, "rt", encoding="utf-8-sig") as lines:
         for number, line in enumerate(progress(lines, "Reading word vectors", "words"), 1):
             word, _, rest = line.rstrip().partition(" ")
             if " " not in rest and (number == 1 or not word):  # word2vec's header, or an empty line

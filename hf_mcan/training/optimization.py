@@ -18,8 +18,10 @@ def loss_scale(recipe: Recipe) -> int:
 
 
 def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimizer:
+    model = getattr(model, "get_base_model", lambda: model)()  # an adapter's layers are inside it
     shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if model.answer_text else {}
-    if model.config.has_grounder:  # a correction must win, however little weight the mix gives the network
+    shares |= {one: recipe.residual_rate for layer in model.model.residual_outputs() for one in layer.parameters()}
+    if model.config.has_grounder or model.config.probe_shape:  # a correction must win, whatever the network's weight
         shares |= dict.fromkeys(model.classifier.parameters(), CORRECTION_RATE / float(model.mix.network_weights.max()))
     if model.config.text_encoder_config:
         shares |= dict.fromkeys(model.model.words.parameters(), recipe.text_rate)

@@ -29,8 +29,8 @@ class Parent:
     history: History | None
 
     @classmethod
-    def load(cls, source: StrPath) -> Self:
-        model, processor = load_model(source)
+    def load(cls, source: StrPath, **hub: Any) -> Self:
+        model, processor = load_model(source, **hub)
         history, fingerprints = History.of(model, source), Fingerprints.load(source)
         itself: dict[str, Any] = {"name": public_names(source)[0], "weights": weights_digest(model)}
         itself |= {"data": history.data, "questions": history.questions} if history else {}

@@ -24,9 +24,12 @@ class Recipe:
         text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         image_rate: The same share for them.
+        residual_rate: The same for the end of each residual branch, which also starts so much smaller.
         grounder: A pretrained VQA model that is mixed with the network, or "none".
+        probe: Mix in a `Probe` too, where both encoders are frozen and the image encoder has a text tower.
         grounder_size: The side in pixels at which it sees the pictures.
         half_encoders: See `ImageEncoder.half`. It is on for the default image encoder.
+        int8_encoders: See `ImageEncoder.int8`. It is on for that encoder, on a processor that is slow at bf16.
         classifier_rate: The same for the last layer, when the answers' text vectors share its work.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. It is 1, but rises to 9 with the data in a paper's recipe.
@@ -86,13 +89,16 @@ class Recipe:
     half_encoders: bool = False
     rehearsal: float | int = 0
     preset: str = "fast"
+    probe: bool = False
+    residual_rate: float | int = 1.0
+    int8_encoders: bool = False
 
     def validate_ranges(self) -> None:
         sizes = ("batch_size", "accumulation_steps", "max_question_length", "max_regions", "checkpoint_steps", "folds")
         for name in (*sizes, "learning_rate"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        rates = ("text_rate", "image_rate", "classifier_rate")
+        rates = ("text_rate", "image_rate", "classifier_rate", "residual_rate")
         for name in (*rates, "epsilon", "weight_decay", "max_grad_norm", "workers", "rehearsal"):
             if (value := getattr(self, name) or 0) < 0:
                 raise ValueError(f"{name} cannot be negative, as {value} is.")

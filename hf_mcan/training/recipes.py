@@ -1,6 +1,6 @@
 """Named ways to train: the papers' own, and one that is sized to the data. A preset adds a pretrained expert."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,8 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 FAST, DEFAULT_PRESET = "fast", "balanced"
 PRESETS: dict[str, dict[str, Any]] = {
     FAST: {},
-    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER},
-    "best": {"grounder": DEFAULT_GROUNDER, "grounder_size": 384},
+    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER, "probe": True},
+    "best": {"grounder": DEFAULT_GROUNDER, "probe": True, "grounder_size": 384},
 }
 
 _ADAMAX: dict[str, Any] = {
@@ -73,9 +73,10 @@ PAPER_RECIPES = {
 }
 
 
-def small_data_rate(model: str, width: int, depth: int = 1) -> float:
-    """Adam's best rate falls as the width grows, and a stack of more than two layers learns little at theirs."""
-    return 2e-3 * FAMILIES[model].rate * min(1, 128 / width) * min(1, 2 / depth)
+def small_data_rates(model: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Adam's best rate falls as the width grows. The layers' updates add up, so each gets 1 / depth of it."""
+    rate = 2e-3 * FAMILIES[model].rate * min(1, 128 / config.get("hidden_size", 128))
+    return {"learning_rate": rate, "residual_rate": 1 / config.get("num_hidden_layers", 1)}
 
 
 def are_foreign(questions: Sequence[str]) -> bool:
@@ -92,7 +93,7 @@ def _held_out_share(questions: int, images: int) -> float:
 
 def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Recipe:
     """docs/results.md has what each choice is worth."""
-    width = 128 if len(questions) < 30_000 else 256
+    width = 16 * round(min(max(8 * (len(questions) / 15_000) ** 0.5, 8), 16))  # from 128 to 256
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
     # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
     noise = round(min(1.0, 3 * images / len(questions)), 2)
@@ -104,7 +105,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
         epochs=min(max(round(EXAMPLES_SEEN / len(questions)), FEWEST_EPOCHS), MOST_EPOCHS),
         batch_size=min(max(len(questions) // 8, 8), 64),
         optimizer="adamw",
-        learning_rate=small_data_rate(model, width),
+        **small_data_rates(model, {"hidden_size": width}),
         epsilon=1e-8,
         weight_decay=0.05,
         max_grad_norm=1.0,

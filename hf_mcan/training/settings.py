@@ -14,12 +14,12 @@ from ..support.errors import InputError, check_choice
 from .families import FAMILIES, family_of
 from .parent import Parent
 from .recipe import NO_ENCODER, Recipe
-from .recipes import SMALL_DATA, small_data_rate
+from .recipes import SMALL_DATA, small_data_rates
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the held-out questions.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder"}
+DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder", "probe_shape"}
 
 
 def config_fields(model: str) -> list[str]:
@@ -90,18 +90,20 @@ def fitting_recipe(
 def _resized(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
     """The other widths and the rate follow the user's width and depth. `with_settings` refuses a bad one later."""
     sizes = {name: value for name, value in changes.items() if isinstance(value, int) and value > 1}
-    usual = recipe.config.get("hidden_size", 1)
-    width, depth = sizes.get("hidden_size", usual), sizes.get("num_hidden_layers", 1)
-    config = recipe.config | FAMILIES[recipe.model].config_at(width) if "hidden_size" in sizes else recipe.config
-    share = small_data_rate(recipe.model, width, depth) / small_data_rate(recipe.model, usual)
-    return replace(recipe, config=config, learning_rate=recipe.learning_rate * share)
+    config = (
+        recipe.config | FAMILIES[recipe.model].config_at(sizes["hidden_size"])
+        if "hidden_size" in sizes
+        else recipe.config
+    )
+    return replace(recipe, config=config, **small_data_rates(recipe.model, config | sizes))
 
 
 def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]) -> Recipe:
     """A run goes on as its plan says, even if a later release would choose other defaults for it."""
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
-    recipe = replace(recipe, half_encoders=False, stop_early=False)  # for a plan from before they existed
+    later = ("half_encoders", "int8_encoders", "stop_early", "probe", "residual_rate")  # an old plan lacks them
+    recipe = replace(recipe, **{name: getattr(Recipe, name) for name in later})
     # The plan has only the last part of a local model's path.
     kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
@@ -111,8 +113,11 @@ def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], parent: Parent) 
     """For a saved model, whose config and processor stand."""
     old, processor = parent.model, parent.processor
     family, tuned_blocks = FAMILIES[recipe.model], processor.encoder.tuned_blocks if processor.encoder else 0
-    if changes.keys() & {"text_encoder", "grounder"} or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
-        raise InputError("With --from, the text encoder, the grounder and the tuned blocks are the saved model's.")
+    if (
+        changes.keys() & {"text_encoder", "grounder", "probe"}
+        or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks
+    ):
+        raise InputError("With --from, the text encoder, the other experts and the tuned blocks are the saved model's.")
     if not issubclass(family.model_class.config_class, type(old.config)):
         raise InputError(f"{recipe.model} is not a variant of {old.config.model_type}, so it cannot start from one.")
     limits: dict[str, Any] = {
@@ -122,7 +127,6 @@ def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], parent: Parent) 
     config = {} if recipe.model == family_of(old) else family.variant
     recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, folds=1, question_only=False, **limits)
     if recipe.name == SMALL_DATA:
-        width = getattr(old.config, "hidden_size", old.model.output_size)
-        rate = small_data_rate(recipe.model, width, getattr(old.config, "num_hidden_layers", 1))
-        recipe = replace(recipe, learning_rate=FINE_TUNING_RATE * rate)
+        rates = small_data_rates(recipe.model, {"hidden_size": old.model.output_size} | vars(old.config))
+        recipe = replace(recipe, **rates | {"learning_rate": FINE_TUNING_RATE * rates["learning_rate"]})
     return with_settings(recipe, changes)

@@ -1,39 +1,34 @@
 """`Trainer`, set up from a recipe."""
 
 import copy
-import multiprocessing
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import RandomSampler
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
-from ..features.grounding import grounder_scores, score_keys
+from ..features.grounding import Grounded, grounder_scores, score_keys
 from ..features.joining import Questions
-from ..support.devices import training_precision, within_memory
+from ..support.devices import within_memory
 from ..support.errors import USER_ERRORS, InputError
 from ..support.files import writing
-from ..support.runtime import PATIENCE, agreed, process_count, progress
+from ..support.runtime import agreed, process_count, progress
+from .arguments import trainer_options
 from .checkpoints import WholeCheckpoints, last_whole_checkpoint
-from .optimization import loss_scale, make_optimizer, make_schedule
 from .recipe import Recipe
 from .rehearsal import joined, repeats
 from .stopping import StopAfterPeak
 
-# Any other way of starting a worker imports the user's script again, which then needs a `__main__` guard.
-CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
-GPU_WORKERS = 4
 LOGIT_PENALTY = 0.1  # as in dark experience replay (Buzzega et al. 2020)
-SHORT_RUN_QUESTIONS = 50_000
 
 
 class VQATrainer(Trainer):
@@ -139,29 +134,22 @@ def fit(
             f"processes and {recipe.accumulation_steps} accumulation steps. Change --batch-size."
         )
     recipe = replace(recipe, batch_size=min(recipe.batch_size, len(questions) // pieces * pieces))
-    optimizer = make_optimizer(model, recipe)
     bar = ProgressBar(f"Training on {len(questions):,} questions ({folder.name})")
+    collate = VQACollator(
+        answerer.processor, model.config, questions.regions, answerer.text_states, grounded=grounded, allow_unknown=True
+    )
+    parts = {"model": model, "data_collator": collate, "train_dataset": questions, "eval_dataset": validation}
+    stopping = [StopAfterPeak(len(validation))] if validation and recipe.stop_early else []
     trainer = VQATrainer(
-        model,
-        _arguments(model, recipe, len(questions), validation is not None, folder, seed),
-        data_collator=VQACollator(
-            answerer.processor, model.config, questions.regions, answerer.text_states, grounded=grounded
-        ),
-        train_dataset=questions,
-        eval_dataset=validation,
-        optimizers=(optimizer, make_schedule(optimizer, recipe, len(questions) // recipe.batch_size)),
-        callbacks=[
-            WholeCheckpoints(),
-            bar,
-            *([StopAfterPeak(len(validation))] if validation and recipe.stop_early else []),
-        ],
+        **trainer_options(parts, recipe, len(questions) // recipe.batch_size, folder, seed, disable_tqdm=True),
+        callbacks=[WholeCheckpoints(), bar, *stopping],
         parent=copy.deepcopy(model, _frozen_words(model)).train() if rehearsed else None,
         accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
     )
     trainer.remove_callback(PrinterCallback)
     advice = f"Lower --batch-size from {recipe.batch_size}, or split each batch with --set accumulation_steps=N."
     with closing(bar), writing(folder), within_memory(advice), _plain_errors_from_workers():
-        trainer.train(resume_from_checkpoint=agreed(last_whole_checkpoint(folder)))
+        trainer.train(resume_from_checkpoint=agreed(last_whole_checkpoint(folder, model.config.num_labels)))
     # Score in fp32, as the saved model will. Accelerate's own unwrapping would strip our decorator with its autocast.
     for wrapper in ("forward", "_original_forward"):
         model.__dict__.pop(wrapper, None)
@@ -176,50 +164,12 @@ def _grounder_scores(answerer: Answerer, questions: Questions, rehearsed: Questi
     """A rehearsed question has no picture, so there all the answers are alike."""
     if (scores := grounder_scores(answerer.processor, questions)) is None or not rehearsed:
         return scores
-    even = np.zeros((1, answerer.model.config.num_labels), np.float16)
-    return ChainMap(scores, dict.fromkeys(score_keys(rehearsed), even))  # type: ignore[arg-type]
+    old, even = set(score_keys(rehearsed)), np.zeros((1, answerer.model.config.grounded_width), np.float16)
+    return partial(_unless_rehearsed, scores, old, even)
 
 
-def _arguments(model: Any, recipe: Recipe, questions: int, validates: bool, folder: Path, seed: int) -> Any:
-    device, steps_per_epoch = model.device, questions // recipe.batch_size
-    steps_between = steps_per_epoch * (1 if questions > SHORT_RUN_QUESTIONS else -(-recipe.epochs // 5))
-    on_gpu, precision = device.type == "cuda", training_precision(device)
-    workers = GPU_WORKERS * (on_gpu and CAN_FORK) if recipe.workers is None else recipe.workers
-    arguments = TrainingArguments(
-        output_dir=str(folder),
-        seed=seed,
-        data_seed=seed,
-        num_train_epochs=recipe.epochs,
-        per_device_train_batch_size=recipe.batch_size // (process_count() * recipe.accumulation_steps),
-        gradient_accumulation_steps=recipe.accumulation_steps,
-        learning_rate=recipe.learning_rate,
-        max_grad_norm=recipe.max_grad_norm / loss_scale(recipe),
-        use_cpu=device.type == "cpu",
-        bf16=precision == "bf16",
-        fp16=precision == "fp16",
-        torch_compile=recipe.compile,
-        ddp_find_unused_parameters=model.model.image_blocks is not None,  # an encoder may hold a mask token or a pooler
-        ddp_timeout=int(PATIENCE.total_seconds()),
-        # Workers that outlived an epoch would draw other random numbers than a resumed run's.
-        dataloader_num_workers=workers,
-        dataloader_multiprocessing_context="fork" if workers and CAN_FORK else None,
-        dataloader_pin_memory=on_gpu,
-        accelerator_config={"non_blocking": on_gpu},
-        remove_unused_columns=False,
-        eval_strategy="steps" if validates else "no",
-        eval_steps=steps_between,
-        save_steps=recipe.checkpoint_steps or steps_between,
-        logging_steps=min(steps_per_epoch, 50),
-        logging_nan_inf_filter=False,
-        disable_tqdm=True,
-        report_to=recipe.report_to,
-    )
-    # `Trainer` would take the first GPU, and spread over the others with `DataParallel`, which multiplies the batch.
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    arguments._setup_devices = arguments.distributed_state.device = device
-    if device.index is not None and device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
-    return arguments
+def _unless_rehearsed(scores: Grounded, old: set[str], even: np.ndarray, key: str) -> np.ndarray:
+    return even if key in old else scores(key)
 
 
 @contextmanager

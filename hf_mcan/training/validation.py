@@ -5,19 +5,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..answering.answerer import Answerer, Reduce
 from ..evaluation.summary import Outcome, judged_rows, percent, summarize
 from ..features.joining import Questions
+from ..models.mix import NO_CAP
 from ..processing.grounder import Grounder
 from ..support.runtime import logger
 from .holdout import Fold, thinned
-from .mixing import Calibration, TwoExperts
+from .mixing import Calibration, Experts
+from .probing import can_be_probed
 
 PARTS, MOST_FITTED = 5, 2000
 # The grounder must win 1.5 points. It starts two questions ahead, so that a handful of labels cannot drop it.
 WORTH_KEEPING, HEAD_START = 0.015, 2
+GROUNDER_ALONE = torch.tensor([-30, 1, 0, 0, 0, 0, 0, 0, 0, NO_CAP])
 
 
 class FoldsAnswerer(Answerer):
@@ -58,32 +62,43 @@ class Mixed:
     experts: dict[str, FoldsAnswerer] = field(default_factory=dict)
 
     def apply(self, fit: Answerer, training: Questions) -> Answerer:
-        return self.rule.mixed(fit, self.weights, self.rule.counts(training))
+        return self.rule.mixed(self.rule.extended(fit, training), self.weights, self.rule.counts(training))
 
 
-def mix(fits: Sequence[Answerer], folds: Sequence[Fold], grounder: Grounder | None, learns: bool = True) -> Mixed:
+def mix(
+    fits: Sequence[Answerer], folds: Sequence[Fold], grounder: Grounder | None, probe: bool = False, learns: bool = True
+) -> Mixed:
     """Fit the rule on a sample of the held-out questions or, without `learns`, take its prior."""
     alone = _cross_fit(Calibration.of(fits[0].model, folds[0].training), fits, folds, learns)
+    probe = probe and can_be_probed(fits[0])
+
+    def beside(grounder: Grounder | None, probe: bool) -> Mixed:
+        if not (grounder or probe):
+            return alone
+        mixed = _cross_fit(Experts.beside(alone.rule, grounder, probe), fits, folds, learns)
+        mixed.experts |= {"network_accuracy": alone.answerer} if alone.answerer else {}
+        return mixed
+
     if grounder is None:
-        return alone
-    both = _cross_fit(TwoExperts.beside(alone.rule, grounder), fits, folds, learns)
-    if alone.answerer and both.answerer:
-        both.experts["network_accuracy"] = alone.answerer
+        return beside(None, probe)
+    both = beside(grounder, False)
+    if learns and alone.answerer and both.answerer:
         sample = _judged(both.answerer.questions, MOST_FITTED)
         network, mixed = alone.answerer.earned(sample), both.answerer.earned(sample)
-        if learns and (mixed - network).sum() + HEAD_START < WORTH_KEEPING * len(sample):
+        if (mixed - network).sum() + HEAD_START < WORTH_KEEPING * len(sample):
             logger.info(f"The grounder is left out: with it {percent(mixed):.1f}%, without it {percent(network):.1f}%.")
             is_known = len(sample) == len(judged_rows(both.answerer.questions))
-            return replace(alone, experts=both.experts if is_known else {})
-    return both
+            return replace(kept := beside(None, probe), experts=both.experts if is_known else kept.experts)
+    return beside(replace(grounder, gives_state=True), True) if probe else both
 
 
 def _cross_fit(rule: Calibration, fits: Sequence[Answerer], folds: Sequence[Fold], learns: bool) -> Mixed:
     """Each part of the held-out questions is scored with weights that were fitted on the other parts."""
     labels, pieces = len(judged_rows(folds[0].training)), []
     for fit, (training, validation) in zip(fits, folds, strict=True):
-        counts = rule.counts(training)
-        pieces += [(fit, counts, part) for part in _parts(validation, PARTS // len(folds))] if validation else []
+        if validation:
+            fit, counts = rule.extended(fit, training), rule.counts(training)
+            pieces += [(fit, counts, part) for part in _parts(validation, PARTS // len(folds))]
     held = [rule.held_out(fit, counts, _judged(part, MOST_FITTED // len(pieces))) for fit, counts, part in pieces]
     rule, held = rule.adapted_to([one for one in held if one]), [one if learns else None for one in held]
     mixed = Mixed(rule, rule.fit(held, labels))
@@ -94,7 +109,8 @@ def _cross_fit(rule: Calibration, fits: Sequence[Answerer], folds: Sequence[Fold
 
     if pieces:
         mixed.answerer = under([rule.fit(held[:n] + held[n + 1 :], labels) for n in range(len(held))])
-        mixed.experts = {name: under([weights] * len(pieces)) for name, weights in rule.baselines().items()}
+        if isinstance(rule, Experts) and rule.grounder:
+            mixed.experts["grounder_accuracy"] = under([GROUNDER_ALONE] * len(pieces))
     return mixed
 
 

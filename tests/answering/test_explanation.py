@@ -11,8 +11,9 @@ from PIL import Image
 
 import hf_mcan
 from hf_mcan import Regions
-from hf_mcan.answering.attention_plots import spotlight
 from hf_mcan.answering.levels import written_words
+from hf_mcan.answering.overlay import overlay
+from hf_mcan.processing.grounder import Grounder
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]  # (row, column)
 
@@ -26,7 +27,7 @@ def corner_picture(row, column, colour, random):
     return Image.fromarray(pixels.astype(np.uint8))
 
 
-def test_the_drawn_weight_is_on_the_corner_that_decides(tmp_path):
+def test_the_heatmap_is_on_the_corner_that_decides(tmp_path):
     # Without transformer layers to speak of, a cell's features are its own pixels'.
     vision = transformers.Dinov2Config(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8, layerscale_value=0.0
@@ -42,6 +43,7 @@ def test_the_drawn_weight_is_on_the_corner_that_decides(tmp_path):
 
     for corner in [(0, 1), (1, 0)]:
         explanation = hf_mcan.explain(tmp_path / "model", corner_picture(*corner, "red", random), "what colour")
+        assert explanation.heatmap.shape == (40, 120)
         explanation.picture = Image.new("RGB", (120, 40), "grey")
         (canvas := FigureCanvasAgg(figure := explanation.plot())).draw()
         left, bottom, right, top = figure.axes[0].get_window_extent().extents.round().astype(int)
@@ -49,19 +51,18 @@ def test_the_drawn_weight_is_on_the_corner_that_decides(tmp_path):
         height, width = drawn.shape
         quarters = [drawn[height * (1 + 2 * row) // 4, width * (1 + 2 * column) // 4] for row, column in CORNERS]
         assert explanation.answers[0]["answer"] == "red" and CORNERS[np.argmax(quarters)] == corner
-        assert explanation.levels[""].heat.shape == (12, 12)
-        cells = explanation.levels[""].heat.reshape(2, 6, 2, 6).sum((1, 3))
-        np.testing.assert_allclose(cells.ravel(), explanation.region_weights[:4], atol=1e-5)
+        np.testing.assert_array_equal(explanation.levels[""].heat.ravel(), explanation.region_weights[:4])
         assert width / height == pytest.approx(3, abs=0.1)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_every_family_draws_words_and_detected_boxes(name):
+def test_every_familys_evidence_lies_at_its_regions(name):
     vqa = transformers.pipeline("vqa", model=tiny_model(name), processor=tiny_processor())
-    regions = Regions(torch.randn(2, WIDTH), [[0.5, 0, 1, 0.25], [0.5, 0, 1, 0.25]])
+    regions = Regions(torch.randn(2, WIDTH), [[0.8, 0, 1, 0.2], [0.8, 0, 1, 0.2]])
     explanation = hf_mcan.explain(vqa, Image.new("RGB", (200, 80)), "w1 w2 w3", regions=regions)
     assert explanation.words == ["w1", "w2", "w3"] and explanation.word_weights.shape == (3,)
-    assert [box.get_bbox().bounds for box in explanation.plot().axes[0].patches] == [(100, 0, 100, 20)] * 2
+    row, column = np.unravel_index(abs(explanation.heatmap).argmax(), (80, 200))
+    assert row < 20 and column >= 150 and [word for word, _ in explanation.word_evidence] == explanation.words
 
 
 def test_one_layers_head_is_drawn_with_its_labels():
@@ -77,9 +78,30 @@ def test_one_layers_head_is_drawn_with_its_labels():
     assert {"Words attend to words", "Regions attend to regions"} < panels.keys()
 
 
-def test_what_is_attended_to_keeps_its_colours():
-    lit = np.asarray(spotlight(Image.new("RGB", (90, 30), (200, 20, 120)), np.array([[0.0, 0.05, 0.9]])))
-    assert lit[15, 80].tolist() == [200, 20, 120] and lit[15, 5].tolist() == [60, 6, 36]
+@pytest.mark.parametrize("ground", ["black", "white", "yellow"])
+def test_the_hottest_place_stands_out_on_any_picture(ground):
+    drawn = np.asarray(overlay(Image.new("RGB", (90, 30), ground), np.array([[0.0, 0.05, 0.9]]))).astype(int)
+    assert np.ptp(drawn[15, 5]) == 0 and np.ptp(drawn[15, 80]) > 100
+
+
+def test_the_grounders_evidence_shows_too(grounded, picture, monkeypatch):
+    def encode(self, pixels, questions):  # how light the top left is, if the question says "it"
+        return [np.full((1, 16), pixels[0][:50, :50].mean() / 255 * ("it" in one), np.float32) for one in questions]
+
+    def score(self, states, answers, offered=None):
+        return np.stack([np.where(np.array(answers) == "dog", 9 * one[0, 0] - 9, -14) for one in states])
+
+    monkeypatch.setattr(Grounder, "encode_questions", encode)
+    monkeypatch.setattr(Grounder, "score", score)
+    vqa, square = transformers.pipeline("vqa", model=str(grounded)), Image.new("RGB", (99, 99))
+    vqa.model.mix.network_weights.zero_()
+    vqa.model.mix.probe_weight.zero_()
+    square.paste("white", (0, 0, 25, 25))
+    explanation = hf_mcan.explain(vqa, square, "what is it", choices=["dog", "cat"])
+    assert (
+        explanation.answers[0]["answer"] == "dog" and max(explanation.word_evidence, key=lambda one: one[1])[0] == "it"
+    )
+    assert max(np.unravel_index(explanation.heatmap.argmax(), (99, 99))) < 25
 
 
 def test_hiecoatts_levels_are_shown_apart_and_in_order():

@@ -1,6 +1,7 @@
 import csv
 import html
 import json
+import re
 import shutil
 
 import numpy as np
@@ -71,9 +72,11 @@ def test_training_data_and_cut_questions_are_reported(trained, shapes, table, ca
 def test_calibration_recovers_a_known_overconfidence(is_softmax):
     logits, everywhere = 2 * torch.randn(4000, 5), torch.ones(4000, 5, dtype=torch.bool)
     targets = torch.bernoulli(logits.softmax(1) if is_softmax else logits.sigmoid())
-    held = HeldOut(3 * logits, None, everywhere, targets, everywhere[:, 0], torch.ones(5))
-    log_scale, shift = Calibration(list("abcde"), False, is_softmax, Mix(5, False)).fit([held], 4000)
-    assert (log_scale.exp(), shift) == (pytest.approx(1 / 3, abs=0.05), pytest.approx(0, abs=0.25))
+    held = HeldOut(3 * logits, None, None, everywhere, targets, everywhere[:, 0], torch.ones(5))
+    rule = Calibration(list("abcde"), False, is_softmax, mix := Mix(5).eval())
+    mix.load_state_dict(rule.state(rule.fit([held], 4000), held.counts))
+    ours, true = (z.softmax(1) if is_softmax else z.sigmoid() for z in (mix(3 * logits, None, None), logits))
+    assert (ours - true).abs().mean() < 0.03
 
 
 def test_training_calibrates_the_saved_model(tmp_path):
@@ -168,7 +171,7 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         (
             "config.json",
             lambda content: content.replace(b'"format_version": 2', b'"format_version": 9'),
-            "version 9.*up to 2",
+            "version 9.*up to 3",
         ),
         (
             "config.json",
@@ -242,6 +245,14 @@ def test_the_report_marks_the_weakest_type_and_tells_thresholds_apart(trained, t
     hf_mcan.evaluate(trained, table(*rows), report=(report := tmp_path / "report.html"))
     with browser(report.as_uri(), 390) as page:
         assert page.locator(".weakest td").first.inner_text() == "abnormalities (weakest)"
+        assert re.fullmatch(r"Accuracy: 50.0% on 2 questions, for model on \w+\.\w+", page.locator("h1").inner_text())
+        assert re.search(
+            r"evidence for its answer.*\w+\.\w+, row \d, test-red-0.png", page.locator("figure").inner_text(), re.S
+        )
+        assert (
+            page.get_by_text("no threshold can be chosen").is_visible()
+            and not page.get_by_text("Answering only").count()
+        )
         lines = "td => { const r = new Range(); r.selectNode(td.firstChild); return r.getClientRects().length }"
         assert page.locator(".weakest td").first.evaluate(lines) == 1
         assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -103,24 +103,18 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(model):
 
 @pytest.mark.parametrize("head", [{"num_labels": 3}, {"id2label": {0: "a", 1: "b", 2: "c"}}])
 def test_a_new_head_inherits_nothing_of_the_old_answers(head, tmp_path):
-    tiny_model("mcan-pretrained", mix="softmax", has_grounder=True).save_pretrained(tmp_path)
+    tiny_model("mcan-pretrained", mix="softmax", has_grounder=True, probe_shape=[5, 16, WIDTH]).save_pretrained(
+        tmp_path
+    )
     with pytest.warns(UserWarning, match="no text vectors"):
         model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **head)
     config = model.config
-    assert (config.mix, config.has_grounder) == (None, False)
+    assert (config.mix, config.has_grounder, model.probe) == (None, False, None)
     assert list(config.label2id) == list(config.id2label.values())
     model.train()(**random_batch(), labels=torch.tensor([0, 1, 2])).loss.backward()
     assert all(parameter.grad.any() for name, parameter in model.named_parameters() if not name.startswith("model."))
     model.save_pretrained(tmp_path / "new")
     assert not any(type(model).from_pretrained(tmp_path / "new", output_loading_info=True)[1].values())
-
-
-def test_answers_without_names_are_not_trained_on_as_zeros():
-    collate = hf_mcan.VQACollator(
-        tiny_processor(), hf_mcan.MCANConfig(num_labels=3), {"1": torch.ones(2, WIDTH).numpy()}
-    )
-    with pytest.raises(hf_mcan.InputError, match="id2label"):
-        collate([{"image_id": "1", "question": "w1", "answer": "yes"}])
 
 
 def test_embeddings_integer_labels_and_token_types(model):
@@ -151,7 +145,7 @@ def test_a_mapped_data_set_trains(trained, shapes, form, tmp_path):
     collate = hf_mcan.VQACollator(processor, model.config)
     call = processor if form in ("rows", "batches") else lambda row: processor(row["image"], row["question"])
     mapped = examples.map(call, batched=form == "batches", batch_size=5)
-    assert_close(collate(list(mapped)), collate(list(examples)), atol=1e-4, rtol=1e-4)
+    assert_close(collate(list(mapped)), collate(list(examples)), atol=1e-3, rtol=1e-3)  # the cache has fp16
 
     mapped = datasets.concatenate_datasets([mapped, datasets.Dataset.from_dict({"labels": [0] * 24})], axis=1)
     arguments = TrainingArguments(tmp_path, max_steps=2, save_strategy="no", use_cpu=True)

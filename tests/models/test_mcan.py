@@ -121,10 +121,10 @@ def test_dropout_drops_its_share_and_keeps_the_mean(rate):
 
 def test_scores_of_112_and_96_give_weights_of_88_and_12_percent():
     query, keys = torch.ones(1, 64), torch.tensor([[112 / 64], [96 / 64]]).expand(2, 64)
-    values = torch.eye(2, 64)
+    key_value = torch.cat([keys, torch.eye(2, 64)], 1)
     layouts = Rows(torch.ones(1, 1, dtype=torch.bool)), Rows(torch.ones(1, 2, dtype=torch.bool))
-    _, weights = SelfAttention(64, 1, 0).attend((query, keys, values), *layouts, AttentionOptions(keep_weights=True))
-    fused, _ = SelfAttention(64, 1, 0).attend((query, keys, values), *layouts)
+    _, weights = SelfAttention(64, 1, 0).attend(query, key_value, *layouts, AttentionOptions(keep_weights=True))
+    fused, _ = SelfAttention(64, 1, 0).attend(query, key_value, *layouts, AttentionOptions())
     assert weights.flatten().tolist() == pytest.approx([0.88, 0.12], abs=0.001)
     assert fused[0, :2].tolist() == pytest.approx([0.88, 0.12], abs=0.001)
 

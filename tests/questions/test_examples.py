@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import fsspec
 import openpyxl
 import pytest
 from helpers import write_table
@@ -83,6 +84,14 @@ def test_untidy_tables_read_as_the_clean_one(text, tmp_path):
     assert read(file) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("compression", ["", ".gz", ".bz2", ".xz"])
+def test_encodings_and_compressions(encoding, compression, tmp_path):
+    with fsspec.open(file := tmp_path / f"a.csv{compression}", "wb", compression="infer") as stream:
+        stream.write(CLEAN.encode(encoding))
+    assert read(file) == ROWS
+
+
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
     book = openpyxl.Workbook()
     for row in (["Questions"], [], list(ROWS[0]), *(list(row.values()) for row in ROWS)):
@@ -102,8 +111,7 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
         (CLEAN.replace("Où", '"Où').encode(), "row 3.*quote"),
         (CLEAN.replace("How much?", "").encode(), "row 4: the question is empty"),
         (CLEAN.replace("How much?", "x" * 20000).encode(), "row 4.*limit of 10,000"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("Où; est-il", "この車は何色ですか").encode("cp932"), "not UTF-8"),
         (CLEAN.replace("question,", "frage,").encode(), "--column question=NAME"),
         (CLEAN.replace("question_id", "answer").encode(), "several columns named answer"),
         (CLEAN.replace("question_id", "Answer").encode(), "several answer columns"),
@@ -150,6 +158,30 @@ def test_class_labels_and_embedded_images(tmp_path):
     table.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).to_parquet(tmp_path / "a.parquet")
     [row] = load_examples(tmp_path / "a.parquet")
     assert (row["image"].size, row["answer"]) == ((3, 2), "yes")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["/kaggle/input/set/{}", "/data/local-files/?d=my%20set/{}", "https://example.org/{}?size=2", "s3://bucket/{}"],
+)
+def test_another_machines_paths_are_found_by_their_longest_ending(cell, tmp_path):
+    def found(*names):
+        return load_examples([{"image": cell.format(one), "question": "q"} for one in names], images=tmp_path)["image"][
+            :
+        ]
+
+    for file in (files := [tmp_path / name for name in ("train/1.png", "val/1.png", "val/2.png")]):
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    assert found("train/1.png", "val/1.png", "7/8f3a9b2c-2.png") == list(map(str, files))
+    for names, message in ((["test/1.png"], "could be any of"), (["val/2.png", "train/2.png"], "would both be")):
+        with pytest.raises(InputError, match=message):
+            found(*names)
+
+
+def test_urls_are_named_and_not_fetched():
+    with pytest.raises(InputError, match="are URLs, such as https://example.org/a.png.*wget.*--images"):
+        load_examples([{"image_url": "https://example.org/a.png", "question": "q"}])
 
 
 def test_images_are_found_by_path_name_or_id(tmp_path):

@@ -21,6 +21,7 @@ from hf_mcan import InputError, load_examples
 from hf_mcan.models.labels import label_key
 from hf_mcan.support import table_files
 
+CAFE = ["What’s the colour of the café?", "What colour is it?"]
 NAMES = ("image_id", "question", "answer")
 texts = st.text("ab 07.,;|\t\"'é猫=-+\n", min_size=1, max_size=8).map(
     lambda text: f"x{text}".strip()
@@ -99,13 +100,76 @@ def saved(tmp_path, text, name="a.csv"):
         ("answer-scores.json", {}, {"answer_scores": [[1, 0.3], [0.9]]}),
         ("base64.tsv", {}, {}),
         ("unpadded-ids.csv", {}, {"image_id": ["42", "73"]}),
+        ("object-in-answer.csv", {}, {"answers": [["red"], ["blue", "navy"]]}),
+        ("ids-and-weights.jsonl", {}, {"answer": ["red", "blue"], "answer_scores": [[0.3, 1]] * 2}),
+        ("counts-with-a-gap.csv", {}, {"answer": ["2", "1", None]}),
+        ("array-in-answer.csv", {}, {"answers": [["red", "dark"], ["blue", "dark"]]}),
+        *((name, {}, {"answer": ["red", "blue"]}) for name in ("other-machine.csv", "picture-in-message.json")),
+        *((name, {}, {"answer": ["red", "blue"]}) for name in ("messages-and-images.parquet", "labelling-tool.json")),
+        ("packed.jsonl.gz", {}, {"answer": ["red", "blue"]}),
+        *((name, {}, {"question": CAFE}) for name in ("excel-windows.csv", "excel-unicode.txt")),
     ],
 )
 def test_tables_as_people_saved_them(real_data, trained, name, options, expected):
     folder = real_data / "as-saved"
     examples = load_examples(folder / name, images=folder / "images", **options)
     assert {column: examples[column][:] for column in expected} == expected
-    assert len(hf_mcan.predict(trained, examples)) == 2
+    assert len(hf_mcan.predict(trained, examples)) == len(expected.get("answer", [1, 2]))
+
+
+def test_spellings_are_merged_or_named(real_data):
+    found = hf_mcan.inspect(real_data / "as-saved" / "spellings.csv")
+    assert (
+        found["commonest_answers"] == {"2": 2, "two": 2, "yes": 2}
+        and "spellings of one: '2' and 'two'" in found["reading"]
+    )
+    rows = [
+        {"image": "x", "question": "q", "answer": one} for one in ("007", "7", "B+", "B-", "1 2", "12", "1.5", "1.50")
+    ]
+    assert "spellings" not in hf_mcan.inspect(rows)["reading"] and hf_mcan.inspect(rows)["answers"] == 8
+
+
+@pytest.mark.parametrize(
+    ("cell", "read"),
+    [
+        ("['a b' \"it's\"\n 'c']", ["a b", "it's", "c"]),
+        ("{'ids': array(['a', 'b'], dtype=object), 'weights': array([0.3, 1. ])}", ["a", "b"]),
+        ("[{'answer': 'a'}\n {'answer': 'b'}]", ["a", "b"]),
+        ('{"text": ["a"], "answer_start": [4]}', ["a"]),
+        ("('a', 'b')", ["a", "b"]),
+        ("[2]", ["2"]),
+        ('["[1, 2]"]', ["[1, 2]"]),
+        *((one, [one]) for one in ("3:1.0", "[unreadable]", "(left)", "{x}", "10:30", "note: none")),
+        ("[1, 2]", "is an array"),
+        ("red:0.9;blue:0.3", "scores packed"),
+        ('{"colour": "red"}', "an object with none of the keys"),
+        ('{"choices": [}', "cannot read"),
+    ],
+)
+def test_an_answer_is_never_a_serialised_thing(cell, read):
+    rows = [{"image": "x", "question": "q", "answer": cell}]
+    if isinstance(read, list):
+        assert load_examples(rows)[0]["answers"] == read
+    else:
+        with pytest.raises(InputError, match=f"row 1: .*{read}"):
+            load_examples(rows)
+
+
+def test_label_studios_annotators_and_its_numbered_questions(tmp_path):
+    def annotation(cancelled=False, **values):
+        return {
+            "was_cancelled": cancelled,
+            "result": [{"from_name": k, "value": {"text": [v]}} for k, v in values.items()],
+        }
+
+    notes = [annotation(said="a"), annotation(said="b"), annotation(True, said="c")]
+    tasks = [
+        {"id": n, "data": {"image": "x", "question": "q"}, "annotations": one} for n, one in enumerate([notes, []])
+    ]
+    assert load_examples(write_table(tmp_path / "a.json", tasks))["answers"][:] == [["a", "b"], []]
+    task = {"data": {"image": "x", "q1": "p", "q2": "q"}, "annotations": [annotation(answer1="a", answer2="b")]}
+    for file in (write_table(tmp_path / "b.json", [task]), saved(tmp_path, "answer1,answer2,image,q1,q2\na,b,x,p,q")):
+        assert [(row["question"], row["answer"]) for row in load_examples(file)] == [("p", "a"), ("q", "b")]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +188,6 @@ def test_tables_as_people_saved_them(real_data, trained, name, options, expected
         ('image\tquestion\tanswer\nx\tq\t"\nx\tq\tmiddle\nx\t"Stop" is where?\t12"', {}, ['"', "middle", '12"']),
         ('image\tquestion\tanswer\nx\t"two\n\nlines"\ty', {}, ["y"]),
         ("image,question,answer,notes\nx,q,y," + "n" * 200_000, {}, ["y"]),
-        ('image,question,answer\nx,q,"[1, 2]"', {}, ["[1, 2]"]),
         ("A title\n1|what, if any?|2\n2|why?|3", {"columns": {"image": 1, "question": 2, "answer": 3}}, ["2", "3"]),
         ("Bild,Question,Antwort\nx,q,y", {"columns": {"image": "1", "question": "2", "answer": "3"}}, ["y"]),
         ("0,1,2\nx,q,y", {"columns": {"image": "0", "question": "1", "answer": "2"}}, ["y"]),
@@ -146,7 +209,6 @@ def test_the_right_answers_are_read(text, options, answers, tmp_path):
         ("image,question,A,correct\nx,q,u,v", "several answer columns"),
         ('image,question,answer\nx,q,"\nx,q,middle\nx,q,12"', "row 2: a quote runs on"),
         ("image,question,answer\nx,q,#N/A", "row 2: #N/A is a spreadsheet's error"),
-        ("image,question,answer\nx,q,['a' 'b']", "cannot read the list"),
         ("x|q|y", "--column image=1 --column question=2"),
     ],
     ids=lambda value: value[:40],

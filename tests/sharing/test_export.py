@@ -56,14 +56,16 @@ def test_other_encoders_export(kind, tmp_path):
     )
 
 
-def test_a_layer_that_gets_outliers_stays_wide(tmp_path):
-    layers = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8))
-    samples = [{"rows": torch.randn(2, 30, 512)}] * 2
-    samples[0]["rows"][0, 0, 0] = 1000
-    write_graph(layers, samples, {"rows": ("batch",)}, ["out"], file := tmp_path / "a.onnx")
-    quantize(file, samples[0])
-    kinds = [node.op_type for node in onnx.load(file).graph.node if "MatMul" in node.op_type]
-    assert kinds == ["MatMul", "MatMulInteger"]
+def test_in_int8_one_tokens_outliers_change_no_other_token(tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Embedding(70, 128), torch.nn.Linear(128, 64))
+    layers[0].weight.data[0, 0] = 1e4
+    samples = [{"ids": torch.randint(1, 70, (2, 30))}] * 2
+    write_graph(layers, samples, {"ids": ("batch",)}, ["out"], file := tmp_path / "a.onnx")
+    quantize(file)
+    assert file.stat().st_size < 0.35 * 4 * (70 + 64) * 128
+    (ids := samples[0]["ids"])[0] = 0
+    [out] = onnxruntime.InferenceSession(file).run(None, {"ids": ids.numpy()})
+    np.testing.assert_allclose(out[1], layers(ids[1]).detach(), atol=0.04)
 
 
 def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(grounded, picture, tmp_path):

@@ -1,20 +1,26 @@
+import _thread
 import base64
 import json
+import signal
+import socket
+import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
-from gradio import processing_utils
-from gradio_client import Client, handle_file
 from helpers import QUICK, free_port, write_table
+from PIL import Image
 from playwright.sync_api import expect
 
 import hf_mcan
 from hf_mcan.answering.answerer import Answerer
 from hf_mcan.processing.networks import PixelsToRegions
 from hf_mcan.sharing import service
+from hf_mcan.support import servers
 
 SCRIPT = "<script>document.title='ran'</script><b>a|b $x^$</b>"
 
@@ -67,19 +73,97 @@ def test_a_visitor_on_a_phone_sees_the_picture_and_never_a_stale_answer(url, bro
             expect(best).to_have_text(colour)
 
         held = []
-        page.route("**/explain", held.append, times=1)
+        page.route("**/vqa", held.append, times=1)
         page.get_by_alt_text("Example 1").click()
         expect(page.locator("#status")).to_have_text("Looking…")
         expect(best).to_be_hidden()
         page.get_by_role("button", name="Is it red?").click()
         expect(best).to_have_text("yes")
-        with page.expect_response("**/explain"):
+        with page.expect_response("**/vqa"):
             held[0].continue_()
         page.wait_for_timeout(200)
         expect(best).to_have_text("yes")
 
         page.get_by_label("Picture", exact=True).set_input_files(shapes / "train.csv")
         expect(page.get_by_role("alert")).to_contain_text("it is not an image file")
+        expect(page.locator("#hint")).to_have_text("Choose another picture")
+
+
+def test_choices_and_evidence_on_a_dark_phone_with_a_tall_picture(url, browser, picture, tmp_path):
+    Image.open(picture).resize((300, 900)).save(tall := tmp_path / "tall.png")
+    with browser(url, 390) as page:
+        page.emulate_media(color_scheme="dark")
+        page.set_viewport_size({"width": 390, "height": 660})
+        page.get_by_label("Picture", exact=True).set_input_files(tall)
+        page.get_by_label("Choices").fill("Blue | Red")
+        page.get_by_role("button", name="What colour is it?").click()
+        expect(page.locator("#answers span")).to_have_text(["Red", "Blue"])
+        expect(page.locator("#legend")).to_be_visible()
+        for shown in (page.locator("#answers li").first, page.locator("#picture")):
+            expect(shown).to_be_in_viewport(ratio=0.9)
+        drawn = page.locator("#picture").get_attribute("src")
+        page.get_by_role("button", name="Original").click()
+        expect(page.locator("#picture")).not_to_have_attribute("src", drawn)
+        assert "dark" not in page.locator("#caption").text_content()
+
+        page.get_by_label("Question").fill("ما لون السيارة")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("#words span")).to_have_count(3)
+        first, second = (page.locator("#words span").nth(n).bounding_box()["x"] for n in (0, 1))
+        assert first > second
+
+
+def test_the_page_says_why_there_is_no_answer(url, browser, tmp_path):
+    with browser(url) as page:
+        alert, ask = page.get_by_role("alert"), page.get_by_role("button", name="Ask")
+        page.get_by_alt_text("Example 1").click()
+        page.get_by_label("Question").fill("red " * 70)
+        ask.click()
+        expect(alert).to_contain_text("70 tokens, and this model reads 64")
+        page.get_by_label("Question").fill("Is it red?")
+        page.route("**/vqa", lambda route: route.fulfill(status=502, json={"detail": "a proxy's"}), times=1)
+        ask.click()
+        expect(alert).to_contain_text("status 502")
+        page.evaluate(
+            "() => { const real = AbortSignal.timeout; AbortSignal.timeout = () => real.call(AbortSignal, 50) }"
+        )
+        page.route("**/vqa", lambda route: None, times=1)
+        ask.click()
+        expect(alert).to_contain_text("No answer came in 90 s")
+        (tiny := tmp_path / "a.txt").write_text("hello")
+        page.reload()
+        page.get_by_label("Question").fill("Is it red?")
+        page.get_by_label("Picture", exact=True).set_input_files(tiny)
+        expect(alert).to_contain_text("it is not an image file")
+
+
+def test_stalled_uploads_hold_up_nobody_and_end_quietly(url, picture, capfd):
+    def health():
+        return json.load(urllib.request.urlopen(f"{url}health"))
+
+    with ExitStack() as stack:
+        address = ("127.0.0.1", int(url.strip("/").rpartition(":")[2]))
+        stalled = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(servers.MOST_UPLOADS)]
+        for count, one in enumerate(stalled, 1):
+            one.sendall(b"POST /vqa HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 9999\r\n\r\n{")
+            assert any(health()["uploading"] == count or time.sleep(0.01) for _ in range(500))
+        assert post(url, {"inputs": {"image": encoded(picture), "question": "Is it red?"}})[1][0]["answer"] == "yes"
+        assert stalled[0].recv(999).startswith(b"HTTP/1.1 408")
+    assert any(not health()["uploading"] or time.sleep(0.01) for _ in range(500))
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_running_out_of_memory_is_said(url, picture, monkeypatch):
+    monkeypatch.setattr(hf_mcan.MCANModel, "fuse", lambda *_: bytearray(2**60))
+    status, reply = post(url, {"inputs": {"image": encoded(picture), "question": "Why?"}})
+    assert status == 503 and "Out of memory" in reply["error"]
+
+
+def test_ctrl_c_stops_a_server_where_a_join_cannot_be_interrupted():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    server = servers.Running(lambda *_: None, 0)
+    threading.Timer(0.2, _thread.interrupt_main).start()  # as on Windows, it wakes no wait
+    assert not server.wait().thread.is_alive()
 
 
 def test_many_callers_each_get_their_own_answer_and_nothing_is_drawn(url, picture, monkeypatch):
@@ -108,6 +192,10 @@ def test_many_callers_each_get_their_own_answer_and_nothing_is_drawn(url, pictur
         ({"image": "http://127.0.0.1/a.png"}, {}, 400, "URLs and paths are not read"),
         ({"image": "A" * 1_500_000}, {}, 413, "over the limit"),
         ({"question": "x" * 20_000}, {}, 400, "10,000 characters"),
+        ({"question": "red " * 65}, {}, 400, "65 tokens"),
+        ({"question": "Why \ud83d"}, {}, 400, "half an emoji"),
+        ({}, {"candidate_labels": ["a", "\ud83d"]}, 400, "half an emoji"),
+        ({}, {"candidate_labels": ["a", "b" * 100_000]}, 400, "1,000 characters"),
         ({"question": 7}, {}, 400, "a question"),
         ({}, {"top_k": "2"}, 400, "top_k"),
         ({}, {"candidate_labels": [1]}, 400, "texts"),
@@ -123,7 +211,7 @@ def test_a_bad_request_is_refused_in_words(url, picture, inputs, parameters, sta
 def test_a_full_queue_refuses_at_once(trained, picture, monkeypatch):
     monkeypatch.setattr(service.Service, "_work", lambda self: None)
     stalled = service.Service(Answerer.load(trained))
-    with pytest.raises(service.Busy):
+    with pytest.raises(servers.Refusal, match="waiting already"):
         for _ in range(service.MOST_WAITING + 1):
             stalled.submit(service.Job(b"", "Why?"))
 
@@ -131,43 +219,12 @@ def test_a_full_queue_refuses_at_once(trained, picture, monkeypatch):
 def test_the_api_listens_on_loopback_and_encodes_a_picture_once(url, shapes, monkeypatch):
     looks, forward = [], PixelsToRegions.forward
     monkeypatch.setattr(PixelsToRegions, "forward", lambda *inputs: looks.append(1) or forward(*inputs))
-    client, colours = Client(url, verbose=False, analytics_enabled=False), ["green", "blue", "green"]
-    files = [handle_file(shapes / "images" / f"test-{colour}-2.png") for colour in colours]
-    assert [client.predict(file, "What colour is it?", api_name="/ask")[0]["label"] for file in files] == colours
+    colours = ["green", "blue", "green"]
+    asked = [
+        {"image": encoded(shapes / f"images/test-{one}-2.png"), "question": "What colour is it?"} for one in colours
+    ]
+    assert [post(url, {"inputs": one})[1][0]["answer"] for one in asked] == colours
     assert url.startswith("http://127.0.0.1:") and len(looks) == 2
-
-
-def test_a_large_upload_is_refused(url):
-    body = (
-        b'--x\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n'
-        + bytes(2**20 + 10)
-        + b"\r\n--x--\r\n"
-    )
-    with pytest.raises(HTTPError, match="413"):
-        urllib.request.urlopen(
-            urllib.request.Request(f"{url}gradio_api/upload", body, {"Content-Type": "multipart/form-data; boundary=x"})
-        )
-
-
-def test_no_path_or_url_that_a_visitor_names_is_read(url, picture, monkeypatch):
-    fetched = []
-    monkeypatch.setattr(processing_utils, "async_ssrf_protected_download", lambda address, **_: fetched.append(address))
-
-    def events(*data):
-        request = urllib.request.Request(
-            f"{url}gradio_api/call/ask", json.dumps({"data": data}).encode(), {"Content-Type": "application/json"}
-        )
-        return urllib.request.urlopen(
-            f"{url}gradio_api/call/ask/{json.load(urllib.request.urlopen(request))['event_id']}"
-        ).read()
-
-    for place in (picture, f"{url}favicon.ico"):
-        for extra in ({}, {"is_stream": True}):
-            file = {"path": place, "meta": {"_type": "gradio.FileData"}} | extra
-            assert b"event: error" in events(file, "What colour is it?") and b"event: error" in events(None, file)
-        with pytest.raises(HTTPError, match="403") as refusal:
-            urllib.request.urlopen(f"{url}gradio_api/file={place}")
-    assert fetched == [] and refusal.value.read() == b"URLs are not fetched."
 
 
 @pytest.mark.parametrize("headers", [{"Origin": "http://other.test"}, {"Host": "other.test"}])

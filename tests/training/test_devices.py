@@ -1,20 +1,26 @@
 """Whatever a GPU turns on, turned on here. With a GPU, the same tests run on it."""
 
+import importlib
 import inspect
+import json
 import multiprocessing
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, feature_task, in_two_processes, random_batch, run_python, tiny_model, write_table
+from accelerate import infer_auto_device_map
+from helpers import QUICK, ROOT, feature_task, in_two_processes, random_batch, run_python, tiny_model, write_table
 from lifecycle import go_through_it_all
+from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, pipeline
 
 import hf_mcan
 from hf_mcan import InputError
-from hf_mcan.models import rows
+from hf_mcan.answering import answerer, workers
+from hf_mcan.models import attention, rows
 
 every_family = pytest.mark.parametrize("name", hf_mcan.FAMILIES)
 
@@ -130,6 +136,9 @@ def test_apples_gpu_is_taken_only_when_named_and_never_by_several_processes(trai
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     assert hf_mcan.ask(trained, picture, "Is it red?")[0]["answer"] == "yes"
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr("transformers.pipelines.base.is_torch_mps_available", lambda: True)
+    assert pipeline("vqa", model=str(trained)).device.type == "cpu"
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="cannot share mps"):
         hf_mcan.ask(trained, picture, "Is it red?", device="mps")
@@ -154,6 +163,89 @@ def test_a_trained_model_with_a_text_encoder_loads_in_half_precision(dtype, shap
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
     vqa = pipeline("vqa", model=str(tmp_path), dtype=dtype)
     assert vqa(shapes / "images" / "test-blue-0.png", "What colour is it?")[0]["answer"] == "blue"
+
+
+@pytest.fixture(scope="module")
+def simulated(shapes, default_parts, tmp_path_factory):
+    options = default_parts | {"data": shapes / "test.csv", "picture": shapes / "images" / "test-red-0.png"}
+    run_python(
+        ROOT / "tests/on_simulated_device.py",
+        folder := tmp_path_factory.mktemp("sim"),
+        json.dumps(options, default=str),
+    )
+    return json.loads((folder / "found.json").read_text())
+
+
+@pytest.mark.parametrize("name", [*hf_mcan.FAMILIES, "default", "split"])
+def test_a_second_device_gives_what_the_cpu_does(simulated, name):
+    assert simulated[name][0] == pytest.approx(simulated[name][1], abs=1e-3)
+
+
+def test_the_host_waits_for_the_device_only_to_find_the_rows(simulated):
+    assert simulated["waits"] == [2, 2]
+
+
+@pytest.mark.parametrize("name", [*hf_mcan.FAMILIES, "mcan-pretrained"])
+def test_data_parallels_replicas_train(name, monkeypatch):
+    replicating = importlib.import_module("torch.nn.parallel.replicate")
+
+    def broadcast(tensors, devices, detach=False):  # the one step that needs CUDA
+        return [[one.detach() if detach else one.clone() for one in tensors] for _ in devices]
+
+    monkeypatch.setattr(replicating, "_broadcast_coalesced_reshape", broadcast)
+    model, labels = tiny_model(name).train(), torch.rand(3, 7)
+    replicas = replicating.replicate(model, [0, 1])
+    assert not list(replicas[0].parameters())
+    sum(one(**random_batch(seed=n), labels=labels).loss for n, one in enumerate(replicas)).backward()
+    assert all(one.grad is not None for one in model.parameters() if one.requires_grad)
+
+
+@every_family
+def test_a_device_map_keeps_the_layers_together(name):
+    model = tiny_model(name)
+    size = sum(one.nbytes for one in model.model.state_dict().values())
+    memory = {0: size * 3 // 4, 1: 3 * size, "cpu": 9 * size}
+    places = infer_auto_device_map(model, memory, no_split_module_classes=model._no_split_modules)
+    assert not any(module.startswith("model.") for module in places)
+
+
+def test_a_gpus_attention_meets_few_shapes_and_never_cudnn(monkeypatch):
+    model, shapes, fused = tiny_model("mcan"), set(), F.scaled_dot_product_attention
+    batches = [random_batch((words, 2), (3, regions)) for words in (3, 9, 14) for regions in (17, 25, 32)]
+    expected = [model(**batch).logits for batch in batches]
+    monkeypatch.setitem(rows.BUCKETS, "cpu", rows.BUCKETS["cuda"])
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a: shapes.add((a[0].shape, a[1].shape)) or fused(*a))
+    assert_close([model(**batch).logits for batch in batches], expected, atol=2e-5, rtol=1e-4)
+    assert len(shapes) == 3  # words, regions, and one to the other
+    with attention.shape_free_kernels(SimpleNamespace(is_cuda=True)):
+        assert torch.backends.cuda.mem_efficient_sdp_enabled() and not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(("free", "count"), [(64, 0), (200, 2), (8000, 4)])
+def test_there_are_as_many_workers_as_shared_memory_has_room_for(free, count, monkeypatch):
+    monkeypatch.setattr(workers.shutil, "disk_usage", lambda _: SimpleNamespace(free=free * 2**20))
+    assert workers.worker_count(torch.device("cuda"), lambda: {"visual_feats": torch.empty(15 * 2**18)}) == count
+
+
+def test_scoring_with_workers(trained, shapes, monkeypatch):
+    expected, asked = hf_mcan.predict(trained, shapes / "train.csv"), []
+    monkeypatch.setattr(answerer, "MANY_BATCHES", 1)
+    monkeypatch.setattr(answerer, "worker_count", lambda device, first_batch: asked.append(first_batch()) or 1)
+    assert hf_mcan.predict(trained, shapes / "train.csv") == expected and asked
+
+
+def test_every_weight_of_the_default_gets_a_gradient_as_ddp_needs(grounded, shapes):
+    parts = hf_mcan.prepare(shapes / "test.csv", from_model=grounded)
+    model = parts["model"].train()
+    model(**parts["data_collator"]([parts["train_dataset"][0]])).loss.backward()
+    assert all(one.grad is not None for one in model.parameters() if one.requires_grad)
+
+
+def test_no_kernel_is_looked_for_on_the_hub(trained, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hf_mcan.VQAForAnswering, "set_use_kernels", lambda _, use, *rest: asked.append(use))
+    AutoModelForVisualQuestionAnswering.from_pretrained(trained)
+    assert asked == [False]
 
 
 def test_running_out_of_memory_names_the_batch_size(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.testing import assert_close
+from transformers import pipeline
 
 import hf_mcan
 from hf_mcan import InputError
@@ -20,6 +22,8 @@ from hf_mcan.processing.answer_tree import AnswerTree
 from hf_mcan.processing.blip import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
 from hf_mcan.questions.answer_list import common_answers
+from hf_mcan.sharing import graphs
+from hf_mcan.sharing.runner import Runner
 from hf_mcan.training import choosing, mixing, recipes
 
 QUESTIONS = ["What colour is it?", "Is it?"]
@@ -103,7 +107,8 @@ def test_a_picture_is_encoded_once_for_all_its_questions(grounded, shapes, pictu
     assert len(vqa(picture, QUESTIONS * 20) + vqa(picture, QUESTIONS)) == 42 and len(seen) == 12 + 1
 
 
-def test_it_never_answers_without_its_grounder(grounded, shapes, encoder, picture, tmp_path, monkeypatch):
+def test_it_never_answers_without_its_grounder(grounded, shapes, default_parts, picture, tmp_path, monkeypatch):
+    encoder = default_parts["encoder"]
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
     store, vqa = (
         hf_mcan.extract(shapes / "images", tmp_path / "store", encoder=encoder),
@@ -168,6 +173,14 @@ def test_a_grounder_that_adds_nothing_is_dropped_having_seen_only_the_held_out_r
     assert vqa.processor.grounder is None and vqa.model.config.answers == ["steel"]
 
 
+def test_the_probe_answers_what_an_untrained_network_cannot(default_parts, shapes, tmp_path):
+    for probe in (True, False):
+        options = default_parts | {"epochs": 1, "learning_rate": 1e-9, "settings": {"probe": probe, "folds": 1}}
+        hf_mcan.train([shapes / "train.csv"] * 8, tmp_path / str(probe), **options)
+    accuracies = [hf_mcan.evaluate(tmp_path / one, shapes / "test.csv")["accuracy"] for one in ("True", "False")]
+    assert accuracies[0] > 90 > 60 > accuracies[1]
+
+
 def test_held_out_answers_do_not_help_to_score_themselves(oracle):
     scores = oracle.train(oracle.rows(range(40), lambda n: f"thing{n}"), epochs=1)["scores"]
     assert scores["answers_covered"] == 0 == scores["accuracy"]
@@ -230,3 +243,34 @@ def test_half_precision_changes_features_by_rounding_alone(encoder, picture, mon
     assert 0 < abs(ours.features - theirs.features).max() < 0.1 and (ours.boxes == theirs.boxes).all()
     assert ours.encoder != theirs.encoder
     hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")
+
+
+def test_int8_features_are_close_and_never_mixed_with_others_unnoticed(encoder, shapes, picture, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device: False)
+    monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
+    exact, key = hf_mcan.ImageEncoder.from_name(encoder), Path(picture).stem
+    if not (quick := exact.at_its_quickest()).int8:
+        pytest.skip("int8 needs an x86 processor")
+    [ours], [theirs] = (one.encode([one.resize(Image.open(picture))]) for one in (quick, exact))
+    assert 0 < abs(ours.features - theirs.features).max() < 0.1
+    with pytest.warns(match="another precision"):
+        hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")
+    hf_mcan.extract(picture, tmp_path / "exact", encoder=encoder)
+    for name, identity in (("exact", exact.identity), ("new", quick.identity)):  # a store goes on as it began
+        assert hf_mcan.extract(shapes / "images", tmp_path / name)[key].encoder == identity
+    monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: False)  # as on a GPU
+    with pytest.raises(hf_mcan.InputError, match="holds features from .*int8"):
+        hf_mcan.extract(picture, tmp_path / "new")
+
+
+def test_a_model_keeps_int8_and_its_export_agrees(default_parts, shapes, picture, tmp_path):
+    settings = default_parts["settings"] | {"half_encoders": True, "int8_encoders": True}
+    options = default_parts | {"preset": "balanced", "epochs": 12, "settings": settings}
+    hf_mcan.train(shapes / "train.csv", tmp_path / "model", **options)
+    vqa = pipeline("vqa", model=str(tmp_path / "model"))
+    assert vqa.processor.encoder.int8 and vqa.processor.grounder.int8
+    assert hf_mcan.evaluate(vqa, shapes / "test.csv")["accuracy"] > 90
+    with mock.patch.object(graphs, "LARGE", 64):
+        assert hf_mcan.export(tmp_path / "model", tmp_path / "onnx", int8=True)["grounder_int8"] > 1e-4
+    asked = picture, "What colour is it?"
+    assert Runner(tmp_path / "onnx")(*asked, top_k=1) == [pytest.approx(vqa(*asked)[0], abs=0.1)]

@@ -389,23 +389,22 @@ def test_real_data_in_its_own_layouts(real_data, encoder, tmp_path):
         assert hf_mcan.evaluate(model, **case)["questions"] == len(hf_mcan.predict(model, **case)) == count
 
 
-def test_a_deep_model_gets_a_lower_rate_unless_one_is_given(task, tmp_path):
-    def rate(**settings):
-        options = {"features": task["features"], "text_encoder": "none", "epochs": 0, "overwrite": True}
-        record = hf_mcan.train(task["data"], tmp_path, settings=NOTHING_RANDOM | settings, **options)
-        return record["plan"]["learning_rate"]
+@pytest.mark.parametrize("family", ["mcan", "dcn"])
+def test_a_deep_models_residual_branches_start_and_learn_at_a_share_of_the_rest(task, family, tmp_path):
+    def measured(depth):
+        options = {"features": task["features"], "model": family, "text_encoder": "none"}
+        parts = hf_mcan.prepare(task["data"], settings={"num_hidden_layers": depth}, **options)
+        groups = parts.with_recipe(tmp_path)["optimizers"][0].param_groups
+        rates = {one: group["initial_lr"] for group in groups for one in group["params"]}
+        last, first = parts["model"].model.residual_outputs()[0].weight, parts["model"].model.visual_proj.weight
+        return torch.tensor([last.std(), rates[last], rates[first]])
 
-    assert rate() == rate(num_hidden_layers=2) == pytest.approx(3 * rate(num_hidden_layers=6))
-    assert rate(num_hidden_layers=6, learning_rate=0.01) == 0.01
+    assert (measured(1) / measured(6)).tolist() == pytest.approx([6, 6, 1], rel=0.05)
 
 
-def test_a_deep_model_is_fine_tuned_at_a_lower_rate_too(task, tmp_path):
-    def rate(depth):
-        options, first = {"features": task["features"], "epochs": 0}, tmp_path / f"first-{depth}"
-        hf_mcan.train(task["data"], first, text_encoder="none", settings={"num_hidden_layers": depth}, **options)
-        return hf_mcan.train(task["data"], tmp_path / f"{depth}", from_model=first, **options)["plan"]["learning_rate"]
-
-    assert rate(2) == pytest.approx(3 * rate(6))
+def test_the_width_grows_with_the_data_and_never_jumps():
+    widths = [choose_recipe(None, None, ["what"] * count).config["hidden_size"] for count in range(1, 80_000, 2000)]
+    assert (widths[0], widths[-1], max(np.diff(widths))) == (128, 256, 16)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,59 @@
+"""For `make gpu-check`: MCAN-small beside the padded model, and an epoch of generated VQA v2 through `Trainer`.
+
+With no GPU it runs at a small size, and only prints its table.
+"""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from measuring import publish, sizes
+from speed import DEVICE, HEADER, model_rows
+
+import hf_mcan
+from hf_mcan.answering.answerer import Answerer
+from hf_mcan.features.joining import Questions
+from hf_mcan.questions.references import Votes
+from hf_mcan.support.escaping import markdown_table
+from hf_mcan.training.recipes import PAPER_RECIPES
+from hf_mcan.training.trainer import fit
+
+ON_GPU = DEVICE == "cuda"
+QUESTIONS, IMAGES, ROUNDS = (443_757, 10_000, 50) if ON_GPU else (256, 20, 1)
+CONFIG = hf_mcan.MCANConfig(**{} if ON_GPU else {"hidden_size": 32, "num_hidden_layers": 1})
+
+
+def generated(folder):
+    """VQA v2's sizes, with fewer distinct images, so that the store takes 1.3 GB."""
+    random, store = np.random.default_rng(0), hf_mcan.FeatureStore.create(folder)
+    features = random.random((100, CONFIG.visual_feat_dim), np.float32)
+    store.add(
+        (str(n), hf_mcan.Regions(features[:count]), None) for n, count in enumerate(sizes("regions", IMAGES, random))
+    )
+    words, answers = np.array([f"w{n}" for n in range(CONFIG.vocab_size - 2)]), np.array(CONFIG.answers)
+    columns = {
+        "question": [" ".join(random.choice(words, length)) for length in sizes("words", QUESTIONS, random)],
+        "image_id": list(map(str, random.integers(IMAGES, size=QUESTIONS))),
+        "answers": [Votes([one] * 7 + [other] * 3) for one, other in random.choice(answers, (QUESTIONS, 2)).tolist()],
+    }
+    return Questions(columns, store), hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(words.tolist()))
+
+
+def epoch_seconds():
+    with tempfile.TemporaryDirectory() as folder:
+        questions, processor = generated(Path(folder, "store"))
+        answerer = Answerer(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
+        started = time.perf_counter()
+        fit(answerer, replace(PAPER_RECIPES["mcan-small"], epochs=1), questions, None, Path(folder, "run"), seed=0)
+        return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    rows, note = model_rows(ROUNDS, CONFIG, other_precisions=False)
+    note += f" An epoch of {QUESTIONS:,} generated questions took {epoch_seconds():.0f} s, loading included."
+    if ON_GPU:
+        publish("speed-cuda", HEADER, rows, note)
+    else:
+        print(markdown_table(HEADER, rows), note, "This was on the CPU, at a small size.", sep="\n")

@@ -1,0 +1,226 @@
+"""A user's own `Trainer`, and what people do next."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pandas
+import peft
+import pytest
+import torch
+from helpers import feature_task, run_python, tiny_model, tiny_processor, weights_of
+from mock_hub import TOKEN, running_hub
+from PIL import Image
+from torch.testing import assert_close
+from transformers import (
+    AutoModelForVisualQuestionAnswering,
+    AutoProcessor,
+    EarlyStoppingCallback,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
+
+import hf_mcan
+from hf_mcan import InputError
+from hf_mcan.processing.blip import BlipGrounder
+from hf_mcan.processing.networks import PixelsToRegions
+
+LORA = {"target_modules": ["qkv_proj", "q_proj", "kv_proj", "o_proj", "fc1", "fc2"], "modules_to_save": ["classifier"]}
+SMALL = {"text_encoder": "none", "settings": {"hidden_size": 32, "word_dim": 16}}
+FORMS = {
+    "path": lambda table: table,
+    "dicts": lambda table: hf_mcan.load_examples(table).select_columns(["image", "question", "answer"]).to_list(),
+    "pictures": lambda table: [row | {"image": Image.open(row["image"])} for row in FORMS["dicts"](table)],
+    "DataFrame": lambda table: pandas.DataFrame(FORMS["dicts"](table)),
+    "ClassLabel": lambda table: datasets.Dataset.from_list(FORMS["pictures"](table)).class_encode_column("answer"),
+}
+
+
+@pytest.fixture
+def nothing_is_encoded(monkeypatch):
+    def forbid():
+        for network, method in ((PixelsToRegions, "forward"), (BlipGrounder, "encode_questions")):
+            monkeypatch.setattr(network, method, None)
+
+    return forbid
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_librarys_own_trainer_and_arguments_are_all_that_it_takes(form, shapes, encoder, picture, tmp_path):
+    training, validation = (FORMS[form](shapes / name) for name in ("train.csv", "test.csv"))
+    parts = hf_mcan.prepare(training, eval=validation, encoder=encoder, **SMALL)
+    trainer = Trainer(args=TrainingArguments(tmp_path, learning_rate=0.01, num_train_epochs=8), **parts)
+    trainer.train()
+    trainer.save_model()
+    assert trainer.evaluate()["eval_accuracy"] == hf_mcan.evaluate(tmp_path, shapes / "test.csv")["accuracy"] > 90
+    assert pipeline("visual-question-answering", model=str(tmp_path))(picture, "Is it red?")[0]["answer"] == "yes"
+
+
+def test_the_recipe_and_the_mix_give_the_commands_model(shapes, default_parts, picture, tmp_path, nothing_is_encoded):
+    options = default_parts | {"eval": shapes / "test.csv", "preset": "balanced", "epochs": 12}
+    record = hf_mcan.train(shapes / "train.csv", tmp_path / "command", **options)
+    expected = hf_mcan.ask(tmp_path / "command", picture, "Is it red?")[0]
+    inputs = AutoProcessor.from_pretrained(tmp_path / "command")(picture, "Is it red?")
+
+    nothing_is_encoded()
+    parts = hf_mcan.prepare(shapes / "train.csv", **options)
+    (trainer := Trainer(**parts.with_recipe(tmp_path / "script"))).train()
+    assert parts.mix()["accuracy"] == trainer.evaluate()["eval_accuracy"] == record["scores"]["accuracy"]
+    assert trainer.evaluate(parts.dataset(shapes / "train.csv"))["eval_accuracy"] > 90
+    trainer.save_model()
+    model, processor = (
+        one.from_pretrained(tmp_path / "script") for one in (AutoModelForVisualQuestionAnswering, AutoProcessor)
+    )
+    [best] = model.top_answers(model(**inputs).logits, 1)[0]
+    assert best == expected | {"score": pytest.approx(expected["score"], abs=0.1)} and model.probe is not None
+
+    row = hf_mcan.load_examples(shapes / "test.csv").map(processor)[0]
+    assert_close(torch.tensor([row["grounded_feats"]]), inputs.grounded_feats, atol=0.05, rtol=0.01)
+
+
+@pytest.mark.parametrize("loss", ["bce", "kl"])
+def test_ten_answers_get_the_vqa_score(loss, tmp_path):
+    task = feature_task(tmp_path)
+    rows = [{"image_id": n, "question": "which", "answers": ["a"] * (n % 5) + ["b"] * (10 - n % 5)} for n in range(24)]
+    parts = hf_mcan.prepare(rows, eval=rows, features=task["features"], **SMALL | {"settings": {"loss": loss}})
+    parts["model"].classifier.bias.data = torch.tensor([0.0, 9.0])
+    expected = hf_mcan.evaluate((parts["model"], parts["processing_class"]), rows, features=task["features"])
+    assert Trainer(args=TrainingArguments(tmp_path), **parts).evaluate()["eval_accuracy"] == expected["accuracy"] < 90
+
+
+def test_callbacks_and_resuming(tmp_path):
+    task, trainers = feature_task(tmp_path), []
+    for name, resume in (("whole", None), ("resumed", str(tmp_path / "whole" / "checkpoint-6"))):
+        parts = hf_mcan.prepare(**task, **SMALL, epochs=2, batch_size=8)
+        options = {"save_steps": 3, "eval_steps": 3, "save_total_limit": None, "metric_for_best_model": "accuracy"}
+        trainers.append(Trainer(**parts.with_recipe(tmp_path / name, **options), callbacks=[EarlyStoppingCallback(9)]))
+        trainers[-1].train(resume_from_checkpoint=resume)
+        trainers[-1].save_model()
+    assert_close(weights_of(tmp_path / "whole"), weights_of(tmp_path / "resumed"))
+    assert trainers[0].state.best_metric > 1
+    with pytest.raises(InputError, match="recipe sets learning_rate"):
+        parts.with_recipe(tmp_path, learning_rate=1)
+
+
+@pytest.mark.parametrize("base", ["trained", "grounded"])
+def test_a_lora_with_new_answers_is_loaded_again(base, request, shapes, picture, tmp_path):
+    answers = {"red": "very ripe", "green": "sour", "blue": "dog"}  # a grounder has the last already
+    pictures = {colour: shapes / "images" / f"test-{colour}-0.png" for colour in answers}
+    rows = [{"image": pictures[one], "question": "Is it ripe?", "answer": answers[one]} for one in answers] * 8
+    parts = hf_mcan.prepare(rows, eval=rows, from_model=request.getfixturevalue(base), epochs=12, learning_rate=0.02)
+    parts["model"] = peft.get_peft_model(parts["model"], peft.LoraConfig(r=4, **LORA))
+    (trainer := Trainer(**parts.with_recipe(tmp_path, save_strategy="no"))).train()
+    trainer.save_model()
+    assert trainer.evaluate()["eval_accuracy"] == 100 == hf_mcan.evaluate(tmp_path, rows)["accuracy"]
+    expected = hf_mcan.ask((trainer.model, trainer.processing_class), picture, "Is it ripe?", top_k=1)
+    assert pipeline("vqa", model=str(tmp_path))(picture, "Is it ripe?", top_k=1) == [
+        pytest.approx(expected[0], abs=1e-3)
+    ]
+    with pytest.raises(InputError, match="merge_and_unload"):
+        parts.mix()
+    trainer.model = trainer.model.merge_and_unload()
+    assert parts.mix()["accuracy"] == 100
+
+
+def test_answers_are_added_to_the_default_model_in_one_call(grounded, picture):
+    vqa = pipeline("vqa", model=str(grounded))
+    before, collate = vqa(picture, "Is it red?", top_k=1), hf_mcan.VQACollator(vqa.processor, vqa.model.config)
+    known = vqa.model.config.num_labels
+    vqa.model.add_answers(["very ripe", "Red", "dog"], vqa.processor)
+    assert vqa.model.config.answers[known:] == ["very ripe"]
+    assert vqa(picture, "Is it red?", top_k=1) == [pytest.approx(before[0], abs=0.02)]
+    batch = collate([{"image": picture, "question": "Is it?", "answer": one} for one in ("very ripe", "dog")])
+    vqa.model.train()(**batch).loss.backward()
+    assert vqa.model.classifier.bias.grad[batch["labels"].argmax(1)].lt(0).all()
+
+
+@pytest.mark.parametrize(("answer", "message"), [(1, "ClassLabel"), ("maybe", "'maybe' is not in")])
+def test_a_label_outside_the_list_is_never_silent_zeros(answer, message):
+    config, regions = hf_mcan.MCANConfig(id2label={0: "yes", 1: "1"}), {"1": torch.ones(2, 3).numpy()}
+    rows = [{"image_id": "1", "question": "w1", "answer": one} for one in ("yes", answer)]
+    with pytest.raises(InputError, match=message):
+        hf_mcan.VQACollator(tiny_processor(), config, regions)(rows)
+    collate = hf_mcan.VQACollator(tiny_processor(), config, regions, allow_unknown=True)
+    assert answer == 1 or collate(rows)["labels"].tolist() == [[1, 0], [0, 0]]
+
+
+def test_answers_that_are_too_rare_are_counted(tmp_path, caplog):
+    rows = [{"image_id": n, "question": "which", "answer": "a" if n > 2 else str(n)} for n in range(24)]
+    settings = {"min_answer_count": 2, "holdout": 0}
+    hf_mcan.prepare(rows, features=feature_task(tmp_path)["features"], **SMALL | {"settings": settings})
+    assert "3 questions have only answers that are too rare" in caplog.text
+
+
+def test_empty_answer_vectors_are_not_trained_on():
+    model = hf_mcan.MCANForVisualQuestionAnswering(tiny_model("mcan-pretrained").config)
+    with pytest.raises(ValueError, match="hf_mcan.prepare"):
+        model.train()(torch.ones(1, 2).long(), None, torch.ones(1, 2, 10), whole_region=torch.zeros(1))
+
+
+@pytest.mark.parametrize("form", ["dicts", "pictures"])
+def test_a_data_set_is_extracted(form, shapes, encoder, trained, tmp_path):
+    data = datasets.Dataset.from_list(FORMS[form](shapes / "test.csv"))
+    store = hf_mcan.extract(data, tmp_path, encoder=encoder)
+    assert len(store) == 12 and hf_mcan.evaluate(trained, data, features=store)["accuracy"] == 100
+
+
+def test_a_dataframes_gaps_and_arrays_are_read_for_what_they_are():
+    frame = pandas.DataFrame(
+        {"image": ["a", "b"], "question": ["q", "q"], "answer": [2, None], "n": [torch.ones(2).numpy()] * 2}
+    )
+    assert hf_mcan.load_examples(frame).select_columns(["answer", "n"]).to_dict() == {
+        "answer": ["2", None],
+        "n": ["[1.0, 1.0]"] * 2,
+    }
+    with pytest.raises(InputError, match="not int"):
+        hf_mcan.load_examples(7)
+
+
+def test_the_pipeline_stops_at_a_torch_data_sets_length(trained, picture):
+    class Pairs(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            return dict.fromkeys(range(3), {"image": picture, "question": "Is it red?"})[row]
+
+    assert len(pipeline("vqa", model=str(trained))(Pairs())) == 3
+
+
+def test_a_missing_plug_in_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "glance2", "auto_map": {"AutoConfig": "a.B"}}))
+    with pytest.raises(InputError, match="'glance2', which is not installed. Install its plug-in"):
+        hf_mcan.ask(tmp_path, "a.png", "Why?")
+
+
+THROUGH_THE_HUB = """
+import sys, huggingface_hub, transformers as hf, hf_mcan
+data, picture, token = sys.argv[1:]
+hub = {"cache_dir": "cache", "token": token}
+names = {"encoder": "a/siglip", "text_encoder": "a/bert", "settings": {"grounder": "a/blip", "calibrate": False}}
+parts = hf_mcan.prepare(data, preset="balanced", **names, **hub)
+parts.mix()
+parts["model"].push_to_hub("a/first", processor=parts["processing_class"], token=token)
+hf.AutoModelForVisualQuestionAnswering.from_pretrained("a/first", **hub).push_to_hub("a/second", token=token)
+processor = hf.AutoProcessor.from_pretrained("a/second", **hub)
+assert processor.grounder and processor(picture, "what").grounded_feats.any()
+huggingface_hub.get_session().send = None  # any request now fails
+assert hf.AutoProcessor.from_pretrained("a/second", **hub, local_files_only=True)(picture, "what")
+"""
+
+
+def test_the_hubs_keywords_reach_every_encoder_and_a_model_takes_its_processor_along(
+    default_parts, blip, shapes, picture, tmp_path
+):
+    with running_hub(tmp_path / "home") as (hub, environment):
+        for name, folder in (
+            ("siglip", default_parts["encoder"]),
+            ("bert", default_parts["text_encoder"]),
+            ("blip", blip),
+        ):
+            hub.repositories[f"a/{name}"] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        hub.needs_token = True
+        run_python("-c", THROUGH_THE_HUB, shapes / "test.csv", picture, TOKEN, cwd=tmp_path, env=environment)
+    assert [one.parent.name for one in (tmp_path / "home").glob("hub/models--*/snapshots")] == ["models--a--first"]
+    assert TOKEN.encode() not in b"".join(hub.repositories["a/second"].values())
