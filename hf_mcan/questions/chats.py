@@ -7,7 +7,7 @@ from typing import Any
 from ..support.errors import InputError
 from ..support.runtime import logger
 from .cells import parsed
-from .columns import Columns
+from .columns import CHAT_NAMES, Columns, name_key
 from .nested import numbered
 from .source import Records
 
@@ -21,8 +21,8 @@ _IMAGE_MARK = re.compile(r"\s*(?:<\|?image([\s_]?\d+)?\|?>|(?:Picture \d+: *)?<i
 
 def messages_in(cell: Any) -> list[tuple[str, dict]] | None:
     """Each message with its speaker, if the cell holds roles and contents, or pairs of a user and an assistant."""
-    if isinstance(cell, str) and cell.endswith("]") and _WRITTEN_OUT.match(cell):
-        cell = parsed(cell)
+    if isinstance(cell, str) and cell.rstrip().endswith("]") and _WRITTEN_OUT.match(cell):
+        cell = parsed(cell.strip())
     if (
         isinstance(cell, dict)
         and cell.keys() & {*SPEAKER_KEYS, *ASKERS}
@@ -53,6 +53,11 @@ def turns(records: Records, columns: Columns, source: str) -> Records:
         has_own = "question" in roles and not messages_in(record[roles["question"]])
         chats = {} if has_own or not isinstance(record, dict) else {name: messages_in(record[name]) for name in record}
         if not any(chats.values()):
+            if broken := [name for name in chats if name_key(name) in CHAT_NAMES]:
+                raise ValueError(
+                    f'row {row}: {broken[0]} is not a chat, such as [{{"role": "user", "content": "Why?"}}]. Correct '
+                    "it, or if it holds questions pass --column question=NAME."
+                )
             found = True
             yield row, record
             continue
@@ -87,10 +92,12 @@ def _pairs(row: int, messages: list[tuple[str, dict]], has_answer: bool) -> tupl
             pairs += [{"question": text} | ({} if has_answer else {"answer": None})] * bool(text)
         elif speaker in ANSWERERS and pairs:
             pairs[-1]["answer"] = text
+        elif speaker in ANSWERERS:
+            raise ValueError(f"row {row} has a reply before any question. Add the question, or leave the row out.")
         elif speaker not in ("system", "developer"):
-            raise ValueError(f"row {row} has a turn from {speaker!r} that answers no question.")
+            raise ValueError(f"row {row} has a turn from {speaker!r}. Write the roles as user, assistant or system.")
     if not pairs:
-        raise ValueError(f"row {row} has no question from a user.")
+        raise ValueError(f"row {row} has no question from a user. Add one, or leave the row out.")
     return pairs, pictures
 
 

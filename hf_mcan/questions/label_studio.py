@@ -33,5 +33,7 @@ def _values(task: dict) -> dict[str, list]:
     for result in (result for one in task["annotations"] if not one.get("was_cancelled") for result in one["result"]):
         value: Any = next((result["value"][key] for key in VALUE_KEYS if key in result.get("value", {})), None)
         if value is not None:
-            found.setdefault(result["from_name"], []).extend(value if isinstance(value, list) else [value])
+            found.setdefault(result.get("from_name") or "answer", []).extend(
+                value if isinstance(value, list) else [value]
+            )
     return found

@@ -58,7 +58,7 @@ SHAPES = {
     "OpenAI": lambda picture: {"messages": messages({"type": "image_url", "image_url": {"url": picture}})},
     "LLaMA-Factory": lambda picture: {"images": [picture], "conversations": conversation("<image>p")},
     "the Cauldron": lambda picture: {"images": [picture], "texts": PAIRS},
-    "written out": lambda picture: {"image": picture, "messages": json.dumps(messages())},
+    "written out": lambda picture: {"image": picture, "messages": f" {json.dumps(messages())} "},
 }
 
 
@@ -93,6 +93,8 @@ def test_embedded_pictures_in_memory_and_in_parquet(shape, tmp_path):
     [
         ({"images": ["a.png", "b.png"], "texts": PAIRS}, "row 1: it has 2 pictures"),
         ({"messages": messages({"image": "a.png"}, {"image": "b.png"})}, "row 1: it has 2 pictures"),
+        ({"image": "a.png", "messages": "Why?"}, "row 1: messages is not a chat"),
+        ({"image": "a.png", "messages": [{"role": "usr", "content": "Why?"}]}, "'usr'. Write the roles as"),
         ({"scan": "a.png", "texts": PAIRS}, "No conversation in .* has a picture.*--column image=NAME"),
     ],
 )
