@@ -10,7 +10,7 @@ from ..support.errors import need
 from ..support.figures import BLUE, GREY, new_figure
 from ..support.files import StrPath
 from .occlusion import boxes_of
-from .overlay import COLOURS, overlay
+from .overlay import CLEAR_FALL, COLOURS, overlay
 
 MAP_TITLES = {
     "text_attentions": "Words attend to words",
@@ -49,10 +49,10 @@ def plot_explanation(explanation: Any, maps: dict[str, np.ndarray], maps_title: 
     return figure
 
 
-def _draw_picture(explanation: Any, heat: np.ndarray, axes: Any) -> tuple[int, int]:
+def _draw_picture(explanation: Any, heat: np.ndarray, axes: Any, least: float) -> tuple[int, int]:
     picture = explanation.picture or Image.new("RGB", (400, 400), "lightgrey")
     width, height = (max(round(side * 700 / max(picture.size)), 1) for side in picture.size)
-    axes.imshow(overlay(picture.resize((width, height)), heat), extent=(0, width, height, 0))
+    axes.imshow(overlay(picture.resize((width, height)), heat, least), extent=(0, width, height, 0))
     axes.set(xticks=[], yticks=[])
     return width, height
 
@@ -62,11 +62,11 @@ def _draw_evidence(explanation: Any, axes: Any) -> None:
         axes.bar(range(len(explanation.region_weights)), explanation.region_weights, color=BLUE)
         axes.set(title="Attention to each region", xlabel="Region")
         return
-    _draw_picture(explanation, heat, axes)
+    _draw_picture(explanation, heat, axes, CLEAR_FALL)
     axes.set_title(f"Evidence for “{explanation.answers[0]['answer'][:40]}”")
     colours, scales = need("matplotlib.colors", "plot"), need("matplotlib.cm", "plot")
     ramp = colours.LinearSegmentedColormap.from_list("evidence", COLOURS)
-    legend = scales.ScalarMappable(colours.Normalize(0, max(heat.max(), 1e-6)), ramp)
+    legend = scales.ScalarMappable(colours.Normalize(0, max(heat.max(), CLEAR_FALL)), ramp)
     axes.figure.colorbar(legend, ax=axes, shrink=0.8, label="Fall of its logit when hidden")
 
 
@@ -75,7 +75,7 @@ def _draw_attention(explanation: Any, level: Any, axes: Any, numbered: bool) -> 
     if boxes is None:
         axes.bar(range(len(weights)), weights, color=BLUE)
         return
-    size, heaviest = _draw_picture(explanation, level.heat, axes), np.argsort(-weights[: len(boxes)])
+    size, heaviest = _draw_picture(explanation, level.heat, axes, 0), np.argsort(-weights[: len(boxes)])
     for index in heaviest[: LABELLED_ITEMS if explanation.regions.grid else DRAWN_BOXES] if numbered else []:
         if index != explanation.regions.whole:
             left, top, right, bottom = boxes[index] * (size * 2)

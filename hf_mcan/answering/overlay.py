@@ -6,15 +6,19 @@ from PIL import Image, ImageColor
 COLOURS = ["#5b2a86", "#d7263d", "#ff8c1a", "#fff23a"]  # from little evidence to the most
 LEGEND = f"linear-gradient(90deg, {', '.join(COLOURS)})"
 OPACITY, BACKGROUND = 0.8, (40, 170)
+CLEAR_FALL = 1.0  # of a logit; weaker evidence stays faint
 
 
 def resized(heat: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(Image.fromarray(heat.astype(np.float32)).resize(size, Image.Resampling.BICUBIC))
 
 
-def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """The picture goes grey and loses its extremes, so that the colours show on dark and light ones alike."""
-    share = (resized(heat, picture.size) / max(heat.max(), 1e-6)).clip(0, 1)[..., None]
+def overlay(picture: Image.Image, heat: np.ndarray, least: float = CLEAR_FALL) -> Image.Image:
+    """The picture goes grey and loses its extremes, so that the colours show on dark and light ones alike.
+
+    The last colour stands for the greatest heat, or for `least` if that is more.
+    """
+    share = (resized(heat, picture.size) / max(heat.max(), least, 1e-6)).clip(0, 1)[..., None]
     grey = np.interp(np.asarray(picture.convert("L")), (0, 255), BACKGROUND)[..., None]
     channels = np.array([ImageColor.getrgb(one) for one in COLOURS]).T
     colour = np.concatenate([np.interp(share, np.linspace(0, 1, len(COLOURS)), one) for one in channels], -1)

@@ -64,7 +64,7 @@ def _shown(explanation: Explanation) -> dict[str, Any]:
     picture, heat = explanation.picture, explanation.heatmap
     assert picture is not None and heat is not None
     levels = [
-        {"name": name, "words": level.words, "picture": data_url(overlay(picture, level.heat))}
+        {"name": name, "words": level.words, "picture": data_url(overlay(picture, level.heat, least=0))}
         for name, level in explanation.levels.items()
         if level.heat is not None
     ]

@@ -135,3 +135,8 @@ def test_a_letter_that_only_another_font_has_is_drawn(monkeypatch):
     monkeypatch.setattr(matplotlib.font_manager, "findSystemFonts", lambda: list(map(str, fonts)))
     explanation = hf_mcan.explain((tiny_model("mcan"), tiny_processor()), None, "w1 の", regions=torch.randn(4, WIDTH))
     FigureCanvasAgg(explanation.plot()).draw()
+
+
+def test_weak_evidence_is_not_drawn_as_strong():
+    picture, heat = Image.new("RGB", (30, 10), "grey"), np.array([[0.0, 0.0, 0.1]])
+    assert [np.ptp(np.asarray(overlay(picture, scale * heat)), 2).max() > 50 for scale in (1, 30)] == [False, True]
