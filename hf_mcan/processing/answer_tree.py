@@ -58,7 +58,10 @@ class AnswerTree(nn.Module):
             scores = scores + 1e3 * torch.zeros_like(scores).scatter(1, ways.flatten(1), 1).index_fill(
                 1, ways.new_zeros(1), 1
             )
-        return scores.topk(min(count, self.prefixes)).indices
+        # Undecoded siblings tie, and ONNX's TopK then takes the first, as only a stable sort does here.
+        if torch.onnx.is_in_onnx_export():
+            return scores.topk(min(count, self.prefixes)).indices
+        return scores.argsort(descending=True, stable=True)[:, : min(count, self.prefixes)]
 
     @property
     def depths(self) -> Tensor:

@@ -8,6 +8,7 @@ from PIL import Image
 from transformers import pipeline
 
 import hf_mcan
+from hf_mcan.processing.answer_tree import AnswerTree
 from hf_mcan.sharing.graphs import quantize, write_graph
 from hf_mcan.sharing.runner import Runner
 
@@ -66,6 +67,16 @@ def test_in_int8_one_tokens_outliers_change_no_other_token(tmp_path):
     (ids := samples[0]["ids"])[0] = 0
     [out] = onnxruntime.InferenceSession(file).run(None, {"ids": ids.numpy()})
     np.testing.assert_allclose(out[1], layers(ids[1]).detach(), atol=0.04)
+
+
+def test_the_export_decodes_the_same_prefixes_where_they_tie(tmp_path):
+    class Prefixes(AnswerTree):
+        def forward(self, scores):
+            return self.likeliest(scores, 12, None)
+
+    tree = Prefixes([[5, token] for token in range(6, 200)], 0, 1)
+    samples = [{"scores": torch.zeros(count, len(tree.tokens))} for count in (2, 3)]
+    assert write_graph(tree, samples, {"scores": ("batch",)}, ["prefixes"], tmp_path / "a.onnx") == 0
 
 
 def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(grounded, picture, tmp_path):
