@@ -109,8 +109,9 @@ def quantize(file: Path) -> None:
             made[name, axis] = [op.initializer(ir.tensor(one), name=own) for own, one in parts.items()]
         return made[name, axis]
 
-    def product(op: Any, x: Any, weight: Any, rows: np.ndarray) -> Any:
-        whole, scales = in_int8(op, rows, WEIGHT_LEVELS, weight.name, 1)
+    def product(op: Any, x: Any, weight: Any, is_transposed: bool = True) -> Any:
+        rows = weight.const_value.numpy() if is_transposed else weight.const_value.numpy().T
+        whole, scales = in_int8(op, rows, WEIGHT_LEVELS, weight.name + ".T" * is_transposed, 1)
         greatest = op.ReduceMax(op.Abs(x), op.Constant(value_ints=[-1]))
         step = op.Max(op.Div(greatest, op.Constant(value_float=float(INPUT_LEVELS))), op.Constant(value_float=1e-8))
         unit, zero = op.Constant(value_float=1.0), op.Constant(value=ir.tensor(np.array(128, np.uint8)))
@@ -126,13 +127,12 @@ def quantize(file: Path) -> None:
         return value is not None and value.dtype == ir.DataType.FLOAT and len(value.shape) == 2 and value.size >= LARGE
 
     rules = {
-        lambda op, x, weight: op.MatMul(x, weight): (
-            lambda op, x, weight: product(op, x, weight, weight.const_value.numpy().T)
-        ),
+        lambda op, x, weight: op.MatMul(x, weight): lambda op, x, weight: product(op, x, weight, False),
+        lambda op, x, weight: op.MatMul(x, op.Transpose(weight, perm=[1, 0])): product,
         lambda op, x, weight, bias: op.Gemm(x, weight, bias, transB=1): (
-            lambda op, x, weight, bias: op.Add(product(op, x, weight, weight.const_value.numpy()), bias)
+            lambda op, x, weight, bias: op.Add(product(op, x, weight), bias)
         ),
         lambda op, weight, ids: op.Gather(weight, ids, axis=0): embedding,
     }
-    model = rewriter.rewrite(ir.load(file), [rewriter.RewriteRule(*rule, is_large) for rule in rules.items()])
-    ir.save(model, file)
+    rewrites = [rewriter.RewriteRule(*rule, is_large, remove_nodes=False) for rule in rules.items()]
+    ir.save(rewriter.rewrite(ir.load(file), rewrites), file)

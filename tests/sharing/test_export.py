@@ -58,12 +58,12 @@ def test_other_encoders_export(kind, tmp_path):
 
 
 def test_in_int8_one_tokens_outliers_change_no_other_token(tmp_path):
-    layers = torch.nn.Sequential(torch.nn.Embedding(70, 128), torch.nn.Linear(128, 64))
+    layers = torch.nn.Sequential(torch.nn.Embedding(70, 128), twice := torch.nn.Linear(128, 128), twice)
     layers[0].weight.data[0, 0] = 1e4
     samples = [{"ids": torch.randint(1, 70, (2, 30))}] * 2
     write_graph(layers, samples, {"ids": ("batch",)}, ["out"], file := tmp_path / "a.onnx")
     quantize(file)
-    assert file.stat().st_size < 0.35 * 4 * (70 + 64) * 128
+    assert file.stat().st_size < 0.4 * 4 * (70 + 128) * 128
     (ids := samples[0]["ids"])[0] = 0
     [out] = onnxruntime.InferenceSession(file).run(None, {"ids": ids.numpy()})
     np.testing.assert_allclose(out[1], layers(ids[1]).detach(), atol=0.04)
