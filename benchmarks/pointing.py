@@ -17,6 +17,7 @@ from transformers import pipeline
 import hf_mcan
 
 SQUARES, SIDE = 100, 224
+HEADER = ["Model", "Heatmap's peak is right (%)", "The answer's score", "Hottest fifth hidden", "Random fifth hidden"]
 THINGS = "cat dog horse sheep cow elephant bear zebra giraffe bird bus train plane boat motorcycle truck pizza cake "
 THINGS += "sandwich banana donut toilet bed laptop clock hydrant kite surfboard skateboard umbrella bench vase"
 
@@ -65,11 +66,4 @@ def measure(model, cases):
 if __name__ == "__main__":
     cases = list(squares(Path(sys.argv[1])))
     rows = [[name, *measure(model, cases)] for name, model in (one.split("=") for one in sys.argv[2:])]
-    header = [
-        "Model",
-        "Heatmap's peak is right (%)",
-        "The answer's score",
-        "Hottest fifth hidden",
-        "Random fifth hidden",
-    ]
-    publish("pointing", header, rows, page="results.md")
+    publish("pointing", HEADER, rows, page="results.md")
