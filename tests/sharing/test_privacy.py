@@ -14,6 +14,7 @@ from transformers import pipeline
 
 import hf_mcan
 from hf_mcan.saving.words import with_sorted_words
+from hf_mcan.sharing import graphs
 from hf_mcan.sharing.runner import Runner
 from hf_mcan.training.recipes import PRESETS
 
@@ -124,12 +125,14 @@ def test_publish_lists_what_goes_up(uploads):
     assert all(f"{len(content):,} bytes  {file}\n" in printed for file, content in files["best"].items())
 
 
-@pytest.mark.parametrize("name", ["balanced", "old"])
-def test_the_export_leaks_nothing_and_answers_as_the_model_does(models, name, picture, tmp_path):
-    hf_mcan.export(models[name], tmp_path)
+@pytest.mark.parametrize(("name", "int8"), [("balanced", True), ("old", False)])
+def test_the_export_leaks_nothing_and_answers_as_the_model_does(models, name, int8, picture, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "LARGE", 64)
+    assert (hf_mcan.export(models[name], tmp_path, int8=int8).get("grounder_int8", 0) > 1e-4) == int8
     check_nothing_leaks(contents(tmp_path), name)
-    [expected] = pipeline("vqa", model=str(models[name]))(picture, "Is it pink or red?", top_k=1)
-    assert Runner(tmp_path)(picture, "Is it pink or red?", top_k=1) == [pytest.approx(expected, abs=1e-3)]
+    asked = picture, "Is it pink or red?"
+    [expected] = pipeline("vqa", model=str(models[name]))(*asked, top_k=1)
+    assert Runner(tmp_path)(*asked, top_k=1) == [pytest.approx(expected, abs=0.05 if int8 else 1e-3)]
 
 
 @pytest.mark.parametrize("name", [*PRESETS, "old"])

@@ -3,7 +3,6 @@
 import json
 import logging
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,8 +21,6 @@ from hf_mcan.processing.answer_tree import AnswerTree
 from hf_mcan.processing.blip import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
 from hf_mcan.questions.answer_list import common_answers
-from hf_mcan.sharing import graphs
-from hf_mcan.sharing.runner import Runner
 from hf_mcan.training import choosing, mixing, recipes
 
 QUESTIONS = ["What colour is it?", "Is it?"]
@@ -263,14 +260,10 @@ def test_int8_features_are_close_and_never_mixed_with_others_unnoticed(encoder, 
         hf_mcan.extract(picture, tmp_path / "new")
 
 
-def test_a_model_keeps_int8_and_its_export_agrees(default_parts, shapes, picture, tmp_path):
+def test_a_model_keeps_int8(default_parts, shapes, tmp_path):
     settings = default_parts["settings"] | {"half_encoders": True, "int8_encoders": True}
     options = default_parts | {"preset": "balanced", "epochs": 12, "settings": settings}
     hf_mcan.train(shapes / "train.csv", tmp_path / "model", **options)
     vqa = pipeline("vqa", model=str(tmp_path / "model"))
     assert vqa.processor.encoder.int8 and vqa.processor.grounder.int8
     assert hf_mcan.evaluate(vqa, shapes / "test.csv")["accuracy"] > 90
-    with mock.patch.object(graphs, "LARGE", 64):
-        assert hf_mcan.export(tmp_path / "model", tmp_path / "onnx", int8=True)["grounder_int8"] > 1e-4
-    asked = picture, "What colour is it?"
-    assert Runner(tmp_path / "onnx")(*asked, top_k=1) == [pytest.approx(vqa(*asked)[0], abs=0.1)]
