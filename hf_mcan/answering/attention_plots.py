@@ -24,10 +24,8 @@ ROW_HEIGHT = 4.6
 def plot_explanation(explanation: Any, maps: dict[str, np.ndarray], maps_title: str, file: StrPath | None) -> Any:
     """A row for the evidence. Attention gets one if there are several levels or `maps`, and those get another."""
     levels = explanation.levels if maps or len(explanation.levels) > 1 else {}
-    texts, rows = (
-        explanation.question + "".join(one["answer"] for one in explanation.answers),
-        1 + bool(levels) + bool(maps),
-    )
+    texts = explanation.question + "".join(one["answer"] for one in explanation.answers)
+    rows = 1 + bool(levels) + bool(maps)
     with new_figure(13 if levels else 9, ROW_HEIGHT * rows, file, texts) as figure:
         title = textwrap.shorten(explanation.question, 240) or explanation.question[:80]
         figure.suptitle(textwrap.fill(title, 80), fontsize=13)

@@ -103,14 +103,12 @@ class VQACollator:
         references = [_references(example) for example in examples]
         if self.answers is None or not any(references):
             return {}
-        labels = self.answers.dense_targets(references, self.vote_shares)
-        unknown = [answers for answers, row in zip(references, labels, strict=True) if not row.any()]
-        if not self.allow_unknown and (unknown := [one for one in unknown if not self.answers.targets(one)]):
+        if not self.allow_unknown and (unknown := [one for one in references if not self.answers.targets(one)]):
             raise InputError(
                 f"The answer {next(iter(unknown[0]), '')[:80]!r} is not in the config's `id2label`. Add it with "
                 "`model.add_answers`, leave its row out, or pass `allow_unknown=True` to give it labels of 0."
             )
-        return {"labels": labels}
+        return {"labels": self.answers.dense_targets(references, self.vote_shares)}
 
 
 def _references(example: Mapping[str, Any]) -> References:

@@ -200,8 +200,12 @@ def ask(
     answerer = Answerer.load(model, device)
     answerer.check_output(plot, paths_among(image))
     image, regions = _looked_up(answerer, image, None, features, top_k)
-    regions, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
-    if plot is not None:
-        Explanation.of(answerer, image, question, regions, top_k, choices).plot(plot, layer, head)
-    grown, _, output = _answered(answerer, regions, question, offered)
-    return [one for one in grown.top_answers(output.logits, top_k, offered)[0] if not one["score"] < (threshold or 0)]
+    if plot is None:
+        regions, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
+        grown, _, output = _answered(answerer, regions, question, offered)
+        [answers] = grown.top_answers(output.logits, top_k, offered)
+    else:
+        explanation = Explanation.of(answerer, image, question, regions, top_k, choices)
+        explanation.plot(plot, layer, head)
+        answers = explanation.answers
+    return [one for one in answers if not one["score"] < (threshold or 0)]

@@ -35,7 +35,7 @@ def write_report(
     wrong = sorted((outcome.scores == 0).nonzero()[0].tolist(), key=lambda row: -outcome.confidence[row])
     confusions = Counter((questions[row]["answer"].casefold(), outcome.answers[row].casefold()) for row in wrong)
     images = undecoded_images(examples) if "image" in examples.column_names else None
-    mistakes = []
+    mistakes, source_rows = [], examples.select_columns([SOURCE_ROW])
     for place, row in enumerate(wrong[:MISTAKES]):
         asked, cell = questions[row], images[questions[row]["row"]]["image"] if images else {}
         picture, name = _thumbnail(cell), Path((cell or {}).get("path") or "").name
@@ -44,7 +44,7 @@ def write_report(
             heat: Any = Explanation.of(answerer, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
             picture = overlay(picture, heat)
         found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "is_explained": is_explained}
-        where = ", ".join(filter(None, [examples.select_columns([SOURCE_ROW])[asked["row"]][SOURCE_ROW], name]))
+        where = ", ".join(filter(None, [source_rows[asked["row"]][SOURCE_ROW], name]))
         mistakes.append(asked | found | {"picture": picture and data_url(picture, quality=75), "where": where})
     template = Template(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
     extras = {

@@ -13,18 +13,22 @@ class PictureFile:
         self.count, self.last = 0, {}  # type: ignore[var-annotated]
 
     def add(self, picture: bytes | str | None) -> Embedded:
-        from datasets import Features, Image
-        from datasets.arrow_writer import ArrowWriter
-        from datasets.fingerprint import get_temporary_cache_files_directory
-
-        if self.writer is None:  # `datasets` removes that folder when the program ends
-            self.path = str(Path(get_temporary_cache_files_directory(), f"{uuid.uuid4().hex}.arrow"))
-            self.writer = ArrowWriter(features=Features({"image": Image()}), path=self.path, writer_batch_size=64)
+        if self.writer is None:
+            self._open()
         cell = {"bytes": picture, "path": None} if isinstance(picture, bytes) else {"bytes": None, "path": picture}
         if cell != self.last:  # as it is for each turn of a chat
             self.writer.write({"image": cell})
             self.count, self.last = self.count + 1, cell
         return Embedded(self.count - 1)
+
+    def _open(self) -> None:
+        from datasets import Features, Image
+        from datasets.arrow_writer import ArrowWriter
+        from datasets.fingerprint import get_temporary_cache_files_directory
+
+        # `datasets` removes that folder when the program ends.
+        self.path = str(Path(get_temporary_cache_files_directory(), f"{uuid.uuid4().hex}.arrow"))
+        self.writer = ArrowWriter(features=Features({"image": Image()}), path=self.path, writer_batch_size=64)
 
     def close(self) -> Any:
         """A `Dataset` with the column `image`."""

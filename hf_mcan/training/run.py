@@ -104,12 +104,8 @@ def _history(model: Any, fitter: Fitter, validated: Validated, trained_on: Quest
 
 def _plan(setup: Setup) -> dict[str, Any]:
     """What the weights depend on, and so what a resumed run must not change."""
-    recipe, parent, validation, glove = (
-        setup.recipe,
-        setup.parent,
-        setup.folds[0].validation,
-        setup.options.get("glove"),
-    )
+    recipe, parent = setup.recipe, setup.parent
+    validation, glove = setup.folds[0].validation, setup.options.get("glove")
     free = ("workers", "report_to", "checkpoint_steps")
     return {name: value for name, value in asdict(recipe).items() if name not in free} | {
         "text_encoder": public_names(recipe.text_encoder)[0],
