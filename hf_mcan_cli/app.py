@@ -1,5 +1,7 @@
 """The commands. Each is one call of the library."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -24,6 +26,9 @@ app = typer.Typer(
 
 
 def main() -> None:
+    # Importing torch and transformers makes a million objects that last. Looking through them takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     (logger := logging.getLogger("hf_mcan")).addHandler(handler)
     handler.setFormatter(_Formatter())

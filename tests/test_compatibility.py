@@ -69,7 +69,7 @@ def test_trained_models_give_their_recorded_answers(name, monkeypatch):
 def test_a_model_with_a_grounder_is_migrated_and_loses_no_accuracy(tmp_path, monkeypatch):
     monkeypatch.chdir(TRAINED)
     pipeline("vqa", model="default").save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
     assert not any("grounded_prior" in name for name in weights_of(tmp_path))  # it held training questions' states
     scores = [hf_mcan.evaluate(model, "train.csv")["accuracy"] for model in ("default", tmp_path)]
     assert scores[0] == scores[1] >= RECORDED["default"]["accuracy"]
@@ -99,7 +99,7 @@ def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog)
     assert "336 of its 336 old questions" in caplog.text
 
 
-@pytest.mark.parametrize("version", ["format-2", "format-3"])
+@pytest.mark.parametrize("version", ["format-2", "format-3", "format-4"])
 def test_a_later_model_gives_its_recorded_answers_and_has_its_private_rows(version, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(TRAINED)
     caplog.set_level("INFO")

@@ -51,7 +51,7 @@ def readers_folder(shapes, trained, encoder, text_encoder, blip, picture, tmp_pa
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
     monkeypatch.setattr(hf_mcan.labelling.labeller, "DEFAULT_GROUNDER", str(blip))
-    monkeypatch.setitem(PRESETS, "balanced", {"grounder": str(blip)})
+    monkeypatch.setitem(PRESETS, "balanced", PRESETS["balanced"] | {"grounder": str(blip)})
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
     monkeypatch.setattr(hf_mcan.training.holdout, "MIN_QUESTIONS", 1)
     with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):

@@ -77,7 +77,7 @@ class Answerer:
         if written and getattr(examples.features.get("image"), "dtype", None) == "string":
             check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
         check_ours(*written)
-        questions = reader.join(examples, self.processor.encoder)
+        questions = reader.join(examples, self.processor.encoder, self.processor.grounder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
 

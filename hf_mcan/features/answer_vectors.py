@@ -16,7 +16,7 @@ from .store import ArrayStore
 
 def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
     """(answers, width)."""
-    store = cache_for(f"answers through {encoder.revision}{encoder.rounding}", ArrayStore)
+    store = cache_for(f"answers through {encoder.revision}{encoder.rounding}", ArrayStore, encoder)
     prompts = [answer_prompt(answer) for answer in answers]
 
     def encode(pending: list[str]) -> Iterator[np.ndarray]:

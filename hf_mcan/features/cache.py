@@ -13,6 +13,7 @@ import torch
 from huggingface_hub import constants
 
 from ..models.onednn import fast_linear_layers
+from ..processing.encoder import HALF, ImageEncoder
 from ..processing.picture_formats import FORMATS
 from ..support.files import StrPath
 from ..support.runtime import agreed, my_share, progress, wait_for_everyone
@@ -21,17 +22,19 @@ from .store import Origin, Store, write_header
 Kind = TypeVar("Kind", bound=Store)
 
 
-def cache_folder(identity: str) -> Path:
-    return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"), digest_of(identity.encode()))
+def cache_folder(identity: str, maker: ImageEncoder | None = None) -> Path:
+    """Each precision of the `maker` has its own."""
+    name = f"{identity} in {maker.precision}" if maker and maker.rounding == HALF else identity
+    return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"), digest_of(name.encode()))
 
 
-def cache_for(identity: str, kind: type[Kind]) -> Kind:
+def cache_for(identity: str, kind: type[Kind], maker: ImageEncoder | None = None) -> Kind:
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
-    folder = cache_folder(identity)
+    folder = cache_folder(identity, maker)
     try:
         return kind.create(folder, identity, mend=True)
     except ValueError:  # the header is damaged or gone, and the folder's name says what it was
-        write_header(folder, identity, None)
+        write_header(folder, identity)
         return kind(folder, mend=True)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, pictures_in
-from ..support.devices import AUTO, Device, choose_device, precision_name
+from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, listing
 from ..support.files import StrPath, as_paths
 from ..support.outputs import check_writable
@@ -65,8 +65,8 @@ def extract(
         image_encoder = image_encoder.in_half(began.get("half", False), began.get("int8", False))
     elif encoder is None:
         image_encoder = image_encoder.at_its_quickest()
-    logger.info(f"Device: {device}, {'int8' if image_encoder.runs_in_int8 else precision_name(image_encoder.dtype)}.")
-    store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), mend=True)
+    logger.info(f"Device: {device}, {(precision := image_encoder.precision)}.")
+    store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), True, precision)
     hashed = progress(files.items(), "Hashing", "images")
     digests = {key: file_digest(file) for key, file in hashed}
     origins = {key: Origin(digests[key], _path_from(store, file)) for key, file in files.items()}

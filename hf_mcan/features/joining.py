@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
+from ..processing.grounder import Grounder
 from ..processing.regions import Regions
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
@@ -28,6 +29,7 @@ from .copies import copy_groups
 from .encoding import PixelSource, cache_thumbnails, encode_into, hash_images, report_problems, unreadable_features
 from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
+from .question_states import Asked, encode_with_questions
 from .store import HEADER, FeatureStore, Origin
 
 
@@ -80,6 +82,10 @@ class Questions:
     @property
     def choices(self) -> list[list[str] | None]:
         return self.columns.get("choices") or [None] * len(self)
+
+    @property
+    def asked(self) -> Asked:
+        return zip(self.columns["image_id"], self.columns["question"], strict=True)
 
     @property
     def teachers(self) -> list[str | None]:
@@ -179,8 +185,8 @@ class QuestionReader:
             scored = labelled(rows_of_split(examples, "validation", data)) if has_own else None
         return ExamplesRead(training, scored, data)
 
-    def join(self, examples: Any, encoder: ImageEncoder | None) -> Questions:
-        """Find or encode every example's regions."""
+    def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
+        """Find or encode every example's regions. A grounder with the encoder's tower reads the questions meanwhile."""
         columns, sources = _text_columns(examples), {}  # type: ignore[var-annotated]
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
@@ -193,7 +199,10 @@ class QuestionReader:
                     "The data has image ids and no paths. Say where they are, with --images or --features."
                 )
             keys, sources, problems = hash_images(examples, columns.get("image"))
-            usable, regions = self._encode(keys, sources, problems, encoder)
+            problems |= cache_thumbnails(sources)
+            usable, asked = self._usable(keys, problems), zip(keys, columns["question"], strict=True)
+            readable = {key: source for key, source in sources.items() if key not in problems}
+            regions = _encoded(encoder, grounder, asked, readable)
         questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions, sources)
         return questions.select(usable) if len(usable) < len(keys) else questions
 
@@ -209,16 +218,6 @@ class QuestionReader:
             problems |= unreadable_features(features, [key for key in dict.fromkeys(keys) if key not in problems])
         return keys, problems
 
-    def _encode(self, keys: list[str], sources: dict, problems: dict, encoder: ImageEncoder) -> tuple[list[int], Any]:
-        problems |= cache_thumbnails(sources)
-        usable = self._usable(keys, problems)
-        if encoder.gives_pixels:
-            return usable, PixelSource(encoder, sources)
-        store = cache_for(encoder.identity, FeatureStore)
-        pending = [key for key in sources if key not in store and key not in problems]
-        encode_into(store, encoder, {key: sources[key] for key in agreed(pending)}, Origin)
-        return usable, store
-
     def _usable(self, keys: list[str], problems: dict[str, str]) -> list[int]:
         usable = [row for row, key in enumerate(keys) if key not in problems]
         outcome = f"{len(keys) - len(usable):,} questions about {len(problems):,} images"
@@ -226,6 +225,18 @@ class QuestionReader:
         if not usable:
             raise InputError("No question has a usable image.")
         return usable
+
+
+def _encoded(encoder: ImageEncoder, grounder: Grounder | None, asked: Asked, sources: dict) -> Mapping[str, Any]:
+    if encoder.gives_pixels:
+        return PixelSource(encoder, sources)
+    store = cache_for(encoder.identity, FeatureStore, encoder)
+    pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
+    if grounder and grounder.has_tower_of(encoder):
+        encode_with_questions(store, encoder, grounder, asked, pending)
+    else:
+        encode_into(store, encoder, pending, Origin)
+    return store
 
 
 def _text_columns(examples: Any) -> dict[str, list]:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ..processing.encoder import ImageEncoder
 from ..processing.processor import MCANProcessor
-from .cache import cache_folder, cache_for, file_digest
-from .grounding import state_key, states_identity
-from .store import ArrayStore, FeatureStore, Store
+from .cache import cache_folder, file_digest
+from .question_states import state_key, states_identity
+from .store import HEADER, ArrayStore, FeatureStore, Store
 
 
 def cached_regions(processor: MCANProcessor, images: Sequence[Any], questions: Sequence[str]) -> list[Any]:
@@ -20,18 +21,22 @@ def cached_regions(processor: MCANProcessor, images: Sequence[Any], questions: S
         file = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
         if not encoder or not (isinstance(file, bytes) or (isinstance(file, str) and os.path.isfile(file))):  # noqa: PTH113
             continue
-        regions = _store(encoder.identity, FeatureStore).get(key := file_digest(file))
-        state = _store(states_identity(grounder), ArrayStore).get(state_key(key, question)) if grounder else None
+        regions = _store(encoder.identity, FeatureStore, encoder).get(key := file_digest(file))
+        states = _store(states_identity(grounder), ArrayStore, grounder) if grounder else {}
+        state = states.get(state_key(key, question))
         if regions is not None and (state is not None or not grounder):
             found[row] = replace(regions, grounder_state=state)
     return found
 
 
-def _store(identity: str, kind: type[Store]) -> Any:
-    folder = cache_folder(identity)
-    return _opened(identity, kind, folder, folder.stat().st_mtime_ns) if folder.exists() else {}
+def _store(identity: str, kind: type[Store], maker: ImageEncoder) -> Any:
+    folder = cache_folder(identity, maker)
+    return _opened(kind, folder, folder.stat().st_mtime_ns) if (folder / HEADER).exists() else {}
 
 
 @lru_cache(maxsize=4)
-def _opened(identity: str, kind: type[Store], folder: Path, changed: int) -> Store:
-    return cache_for(identity, kind)
+def _opened(kind: type[Store], folder: Path, changed: int) -> Any:
+    try:
+        return kind(folder, mend=True)
+    except ValueError:  # a damaged header, which the next run mends
+        return {}

@@ -71,23 +71,31 @@ class Store(Mapping[str, Item]):
                 )
             self.identity: str | None = header["identity"]
             self.encoder_settings: dict | None = header["encoder"]
+            self.precision: str | None = header.get("precision")
         self.entries: dict[str, Entry] = {}
         self.refresh()
 
     @classmethod
     def create(
-        cls, folder: StrPath, identity: str | None = None, encoder_settings: dict | None = None, mend: bool = False
+        cls,
+        folder: StrPath,
+        identity: str | None = None,
+        encoder_settings: dict | None = None,
+        mend: bool = False,
+        precision: str | None = None,
     ) -> Self:
         """Open the store, making it if need be. One store holds one encoder's features."""
         folder = Path(folder)
         if not (folder / HEADER).exists():
             if holds_files(folder) and not (folder / HEADER).exists():  # another writer may just have made it
                 raise InputError(f"{folder} is not empty and is not a feature store. Choose another folder.")
-            write_header(folder, identity, encoder_settings)
+            write_header(folder, identity, encoder=encoder_settings, precision=precision)
         store = cls(folder, mend)
         if store.identity != identity:
             held, given = (name or "feature files" for name in (store.identity, identity))
             raise InputError(f"The store {folder} holds features from {held}, not from {given}. Choose another folder.")
+        if precision and store.precision not in (None, precision):
+            logger.warning(f"The store {folder} began in {store.precision}, and what is added now is in {precision}.")
         return store
 
     def refresh(self) -> None:
@@ -173,8 +181,8 @@ class Store(Mapping[str, Item]):
         _save_shard(file, {"features": np.ascontiguousarray(features), "boxes": boxes}, entries)
 
 
-def write_header(folder: Path, identity: str | None, encoder_settings: dict | None) -> None:
-    write_json(folder / HEADER, {"format_version": FORMAT_VERSION, "identity": identity, "encoder": encoder_settings})
+def write_header(folder: Path, identity: str | None, **facts: Any) -> None:
+    write_json(folder / HEADER, {"format_version": FORMAT_VERSION, "identity": identity, "encoder": None} | facts)
 
 
 def _save_shard(file: Path, tensors: dict[str, np.ndarray], entries: dict[str, Entry]) -> None:

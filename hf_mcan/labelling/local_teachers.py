@@ -51,7 +51,8 @@ class BlipTeacher(Teacher):
 
     @torch.inference_mode()
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
-        states = self.grounder.encode_questions([self.grounder.resize(picture)], [one.question for one in asked])
+        image = self.grounder.encode_images([self.grounder.resize(picture)])
+        states = self.grounder.encode_questions(image, [one.question for one in asked])
         found: dict[int, dict[str, float]] = {row: {} for row in range(len(asked))}
         free = [row for row, one in enumerate(asked) if not one.choices]
         for start in range(0, len(free), BATCH_SIZE):

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from .pipeline import TASK, VQAPipeline, register_tasks
 from .refusals import ModelInputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @strict
@@ -94,7 +94,7 @@ class VQAConfig(PreTrainedConfig):
 
     @property
     def reads_whole_image(self) -> bool:
-        return (self.answer_prior or self.answer_mentions) and not self.blind
+        return bool(self.answer_prior or self.answer_mentions or self.probe_shape) and not self.blind
 
     @property
     def grounded_width(self) -> int:

@@ -166,13 +166,14 @@ class VQAModel(VQAPreTrainedModel):
     def _whole_image(
         self, features: Tensor, real: Tensor, boxes: Tensor | None, row: Tensor | None, image_index: Tensor | None
     ) -> Tensor | None:
-        """Each question's whole-picture vector, if the answer head reads it. Zero for an image with no regions."""
-        if not self.config.reads_whole_image:
+        """Each question's whole-picture vector, if it is marked or the head needs it. Zero with no regions."""
+        is_marked = row is not None and not self.config.whole_by_box
+        if self.config.blind or not (is_marked or self.config.reads_whole_image):
             return None
         if features.shape[1] == 0:
             whole = features.new_zeros(features.shape[0], features.shape[2])
         else:
-            row = _largest_box(boxes, real) if row is None or self.config.whole_by_box else row.long()
+            row = row.long() if row is not None and is_marked else _largest_box(boxes, real)
             whole = features[torch.arange(features.shape[0], device=features.device), row] * real.any(1, keepdim=True)
         return whole if image_index is None else whole[image_index]
 
@@ -259,7 +260,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         self.model = self.base_class(config)
         self._no_split_modules = [self.base_class.__name__, AnswerText.__name__]  # their layers share `Rows` and ids
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
-        reads_answers = config.answer_vectors or config.answer_mentions or config.reads_whole_image
+        reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
         self.probe: Any = Probe(*config.probe_shape) if config.probe_shape and config.reads_whole_image else None
         self.mix: Any = Mix(config.num_labels, self.probe is not None) if config.mix else None

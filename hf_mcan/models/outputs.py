@@ -18,7 +18,7 @@ class VQAModelOutput(ModelOutput):
         cross_attentions: For each layer, the attention of regions to words, (batch, heads, regions, words).
         text_hidden_states: The words' states before the first layer and after each, (batch, words, width).
         visual_hidden_states: The same for the regions, (batch, regions, width).
-        whole_image: The whole picture's region, (batch, visual_feat_dim), if the answer head reads it.
+        whole_image: The whole picture's region, (batch, visual_feat_dim), where it is known.
         whole_question: With it, the mean of the word vectors, (batch, word_dim).
     """
 

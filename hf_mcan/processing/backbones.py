@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .blip import BlipGrounder
+from .blip import BlipGrounder, BlipImageEncoder
 from .detector import Detector
 from .errors import InputError
 
@@ -118,7 +118,7 @@ BACKBONES: dict[str, Backbone] = {
     "siglip2_vision_model": _NAFLEX,
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
-    "blip": Backbone("BlipForQuestionAnswering", _call_blip, _class_tokens(1), grounder=BlipGrounder),
+    "blip": Backbone(BlipImageEncoder, _call_blip, _class_tokens(1), grounder=BlipGrounder),
     "dinov2": _DINOV2,
     "dinov2_with_registers": _DINOV2,
     "dinov3_vit": Backbone(leading=_class_tokens(1)),

@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BlipPreTrainedModel, BlipVisionModel
 
 from .answer_tree import AnswerTree
 from .pretrained import load_whole, loading
 
 MOST_TOKENS, MOST_ANSWER_TOKENS = 64, 16
 DECODED_PREFIXES = 12
+
+
+class BlipImageEncoder(BlipPreTrainedModel):
+    """A checkpoint's image tower alone."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.vision_model = _with_fused_attention(BlipVisionModel(config.vision_config))
+        self.post_init()
 
 
 class BlipGrounder(nn.Module):
@@ -22,8 +31,7 @@ class BlipGrounder(nn.Module):
         self.start, self.end = self.model.decoder_start_token_id, self.model.config.text_config.sep_token_id
         with loading(name):
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
-        for layer in self.model.vision_model.encoder.layers:
-            layer.self_attn = _FusedAttention(layer.self_attn)
+        _with_fused_attention(self.model.vision_model)
         for layer in self.model.text_encoder.encoder.layer:
             layer.crossattention = _ByPicture(layer.crossattention)
         for layer in self.model.text_decoder.bert.encoder.layer:
@@ -40,6 +48,7 @@ class BlipGrounder(nn.Module):
         return AnswerTree(rows, self.start, self.end, whole).to(self.model.device)
 
     def encode_images(self, pixel_values: Tensor) -> Tensor:
+        """(pictures, 1 + patches, width): the class token's state, and then the patches'."""
         pixel_values = pixel_values.to(self.model.dtype)
         return self.model.vision_model(pixel_values, interpolate_pos_encoding=True).last_hidden_state
 
@@ -72,6 +81,12 @@ class BlipGrounder(nn.Module):
         if not tree.whole:
             return (first := first[:, tree.paths[tree.leaves, 0]]) - (1 - first.exp()).clamp(min=0.01).log()
         return scores_from(tree.likeliest(first, DECODED_PREFIXES, offered))[:, tree.leaves]
+
+
+def _with_fused_attention(tower: Any) -> Any:
+    for layer in tower.encoder.layers:
+        layer.self_attn = _FusedAttention(layer.self_attn)
+    return tower
 
 
 class _FusedAttention(nn.Module):

@@ -123,6 +123,11 @@ class ImageEncoder:
         return HALF * self.half + INT8 * self.runs_in_int8
 
     @property
+    def precision(self) -> str:
+        """On this device. An identity does not say whether `half` meant bf16 or fp32."""
+        return "int8" if self.runs_in_int8 else "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    @property
     def backbone(self) -> Backbone:
         return backbone_for(self.model_type) if self.is_listed else BACKBONES.get(self.model_type, UNLISTED)
 

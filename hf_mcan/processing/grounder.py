@@ -12,7 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .encoder import ImageEncoder
 from .errors import InputError
+from .networks import grid_features
 from .packing import with_packed_weights
+from .regions import Regions, boxes_with_whole
 
 DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
@@ -30,7 +32,6 @@ class Grounder(ImageEncoder):
 
     whole_answers: bool = False
     gives_state: bool = False
-    _last_image: tuple[bytes, Tensor] | None = field(default=None, repr=False)
     _last_tree: tuple[tuple, Any] | None = field(default=None, repr=False)
 
     @classmethod
@@ -58,22 +59,32 @@ class Grounder(ImageEncoder):
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last_image": None, "_last_tree": None}
+        return super().__getstate__() | {"_last_tree": None}
+
+    def has_tower_of(self, encoder: ImageEncoder | None) -> bool:
+        """If so, one pass over a picture serves both."""
+        if encoder is None or encoder.tuned_blocks:
+            return False
+        return all(getattr(self, name) == getattr(encoder, name) for name in ("revision", "image_size", "rounding"))
 
     @torch.inference_mode()
-    def encode_questions(self, pixels: Sequence[np.ndarray], questions: Sequence[str]) -> list[np.ndarray]:
-        """Each question's (words, width) states. The `resize`d pictures take equal parts of the questions in turn.
+    def encode_images(self, pixels: Sequence[np.ndarray]) -> Tensor:
+        """The tower's states, for `resize`d pictures."""
+        batches = torch.from_numpy(np.stack(pixels)).split(self.batch_size)
+        return torch.cat([self.network.encode_images(self.normalizer(one).to(self._device)) for one in batches])
 
-        The last pictures are remembered, so that further questions do not encode them again.
-        """
-        content = (stacked := np.stack(pixels)).tobytes()
-        if (last := self._last_image) is None or last[0] != content:
-            images = self.network.encode_images(self.normalizer(torch.from_numpy(stacked)).to(self._device))
-            last = self._last_image = content, images
-        size, found = BATCH_SIZE if len(pixels) == 1 else len(questions), []
+    def regions(self, images: Tensor, encoder: Any) -> list[Regions]:
+        """What an encoder with this tower gives for the encoded images."""
+        grid, features = encoder.grid, grid_features(images.float(), 1, None, encoder.grid)
+        return [Regions(one, boxes_with_whole(grid), (grid, grid), encoder.identity) for one in features]
+
+    @torch.inference_mode()
+    def encode_questions(self, images: Tensor, questions: Sequence[str]) -> list[np.ndarray]:
+        """Each question's (words, width) states. The encoded images take equal parts of the questions in turn."""
+        size, found = BATCH_SIZE if len(images) == 1 else len(questions), []
         for start in range(0, len(questions), size):
             input_ids, mask = self.network.tokenize(questions[start : start + size])
-            states = self.network.encode_questions(last[1].to(self._device, self.dtype), input_ids, mask)
+            states = self.network.encode_questions(images.to(self._device, self.dtype), input_ids, mask)
             found += [
                 own[:length] for own, length in zip(states.float().cpu().numpy(), mask.sum(1).tolist(), strict=True)
             ]

@@ -42,12 +42,17 @@ class GridEncoder(nn.Module):
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """The features and the boxes."""
-        states, leading, whole = self.tokens(pixel_values)
-        patches = states[:, leading:]
-        if whole is None:
-            whole = states[:, 0] if leading else patches.mean(1)
-        cells = cell_shares(int(patches.shape[1]), self.grid).to(patches) @ patches
-        return torch.cat([cells, whole[:, None]], 1), self.boxes.expand(cells.shape[0], -1, -1)
+        features = grid_features(*self.tokens(pixel_values), self.grid)
+        return features, self.boxes.expand(features.shape[0], -1, -1)
+
+
+def grid_features(states: Tensor, leading: int, whole: Tensor | None, grid: int) -> Tensor:
+    """From what `GridEncoder.tokens` gives."""
+    patches = states[:, leading:]
+    if whole is None:
+        whole = states[:, 0] if leading else patches.mean(1)
+    cells = cell_shares(int(patches.shape[1]), grid).to(patches) @ patches
+    return torch.cat([cells, whole[:, None]], 1)
 
 
 class FrozenBlocks(GridEncoder):

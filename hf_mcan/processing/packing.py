@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 USUAL_ROWS = 256  # a hint for the layout, which serves any number
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127  # 8-bit weights overflow on processors without VNNI
+ZERO_POINT = 128
+CACHED_WEIGHTS = 2**17  # so many are quantised at a time, which keeps them in the processor's cache
 
 
 class _PackedLinear(nn.Module):
@@ -27,19 +29,30 @@ class _Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         weight = layer.weight.detach()
-        self.scales, self.zeros = row_scales(weight, WEIGHT_LEVELS), torch.zeros(len(weight), dtype=torch.long)
-        levels = (weight / self.scales).round_().to(torch.int8)
+        parts = map(_in_levels, weight.split(max(1, CACHED_WEIGHTS // layer.in_features)))
+        levels, self.scales, sums = map(torch.cat, zip(*parts, strict=True))
         self.packed = torch.ops.onednn.qlinear_prepack(levels, [USUAL_ROWS, layer.in_features])
+        self.zeros = torch.zeros(len(weight), dtype=torch.long)
+        self.shift = -ZERO_POINT * sums * self.scales  # or oneDNN would sum the weights on every call
         self.bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().clone()
+
+    @property
+    def weight(self) -> Tensor:
+        """As for `_PackedLinear`."""
+        return self.packed.to_dense().T * self.scales[:, None]
 
     def forward(self, states: Tensor) -> Tensor:
         scales = row_scales(rows := states.flatten(0, -2), INPUT_LEVELS)
-        levels = (rows / scales).add_(128.5).to(torch.uint8)
-        weights = self.packed, self.scales[:, 0], self.zeros
-        product = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 128, *weights, None, 1.0, 0, rows.dtype, "none", [], ""
-        )
+        levels = (rows / scales).add_(ZERO_POINT + 0.5).to(torch.uint8)
+        weights = self.packed, self.scales, self.zeros, self.shift
+        product = torch.ops.onednn.qlinear_pointwise(levels, 1.0, 0, *weights, 1.0, 0, rows.dtype, "none", [], "")
         return torch.addcmul(self.bias, product, scales, out=product).unflatten(0, states.shape[:-1])
+
+
+def _in_levels(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights in whole steps, and each row's step and sum."""
+    levels = (weight / (scales := row_scales(weight, WEIGHT_LEVELS))).round_()
+    return levels.to(torch.int8), scales[:, 0], levels.sum(1)
 
 
 def row_scales(rows: Tensor, levels: int) -> Tensor:

@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -179,7 +179,7 @@ class MCANProcessor(ProcessorMixin):
         return inputs
 
     def ground(self, regions: Sequence[Any], questions: Sequence[str], choice_mask: Any = None) -> dict[str, Any]:
-        """Any grounder's scores. `regions` are from `to_regions`, which keeps the pictures for it."""
+        """Any grounder's scores. `regions` are from `to_regions`, which encodes the pictures for it."""
         if self.grounder is None:
             return {}
         states = {
@@ -189,11 +189,12 @@ class MCANProcessor(ProcessorMixin):
         }
         asked: dict[int, list[int]] = {}
         for row in (row for row in range(len(regions)) if row not in states):
-            if getattr(regions[row], "grounder_pixels", None) is None:
+            if getattr(regions[row], "grounder_image", None) is None:
                 raise InputError(NEEDS_PICTURES)
             asked.setdefault(id(regions[row]), []).append(row)
         for rows in asked.values():
-            own = self.grounder.encode_questions([regions[rows[0]].grounder_pixels], [questions[row] for row in rows])
+            image = regions[rows[0]].grounder_image[None]
+            own = self.grounder.encode_questions(image, [questions[row] for row in rows])
             states |= dict(zip(rows, own, strict=True))
         own = [states[row] for row in sorted(states)]
         return {"grounded_feats": self.grounder.with_state(self.grounder.score(own, self.answers, choice_mask), own)}
@@ -232,19 +233,25 @@ class MCANProcessor(ProcessorMixin):
                 "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
                 "way, or train one with an encoder."
             )
-        pixels, for_grounder = {}, {}
+        parts, contents, known = self._frozen_parts(), {}, dict([self._last_picture] if self._last_picture else [])
+        new: dict[tuple, dict[int, np.ndarray]] = {}
         for key in unencoded:
-            pixels[key] = self.encoder.resize(opened := read_picture(found[key], timeout, self.encoder.least_side))
-            for_grounder[key] = self.grounder.resize(opened) if self.grounder else None
-        contents = {key: (self.encoder.identity, picture.tobytes()) for key, picture in pixels.items()}
-        known = dict([self._last_picture]) if self._last_picture else {}
-        new = {contents[key]: picture for key, picture in pixels.items() if contents[key] not in known}
-        known.update(zip(new, self.encoder.encode(list(new.values())), strict=True))
-        last = contents[unencoded[-1]]
-        self._last_picture = last, known[last]
-        for key, content in contents.items():
-            found[key] = replace(known[content], grounder_pixels=for_grounder[key]) if self.grounder else known[content]
-        return [found[key] for key in keys]
+            opened = read_picture(found[key], timeout, self.encoder.least_side)
+            pixels = {size: part.resize(opened) for size, part in {one.image_size: one for one in parts}.items()}
+            contents[key] = (*(part.identity for part in parts), *(one.tobytes() for one in pixels.values()))
+            new |= {} if contents[key] in known else {contents[key]: pixels}
+        known.update(zip(new, self._encode(self.encoder, list(new.values())) if new else (), strict=True))
+        self._last_picture = (last := contents[unencoded[-1]]), known[last]
+        return [known[contents[key]] if key in contents else found[key] for key in keys]
+
+    def _encode(self, encoder: ImageEncoder, pictures: list[dict[int, np.ndarray]]) -> Iterable[Any]:
+        """Each picture is given by the sizes that are needed of it."""
+        regions: Iterable = encoder.encode(one[encoder.image_size] for one in pictures)  # lazily
+        if (grounder := self.grounder) is None:
+            return regions
+        images = grounder.encode_images([one[grounder.image_size] for one in pictures])
+        regions = grounder.regions(images, encoder) if grounder.has_tower_of(encoder) else regions
+        return [replace(one, grounder_image=image) for one, image in zip(regions, images, strict=True)]
 
     def _is_picture(self, image: Any) -> bool:
         """A bare 2-D array of floats is regions only if there is no encoder, or it has as many as the encoder gives."""
@@ -254,24 +261,27 @@ class MCANProcessor(ProcessorMixin):
 
     def to(self, device: torch.device | str) -> Self:
         """Choose where images are encoded."""
-        for part in self._frozen_parts().values():
+        for part in self._frozen_parts():
             part.to(device)
         return self
 
-    def _frozen_parts(self) -> dict[str, ImageEncoder]:
-        """By the subfolder that each is copied to, if it came from a local folder."""
-        return {name: part for name, part in ((ENCODER_FOLDER, self.encoder), (GROUNDER_FOLDER, self.grounder)) if part}
+    def _frozen_parts(self) -> list[ImageEncoder]:
+        return [part for part in (self.encoder, self.grounder) if part]
+
+    def _subfolder(self, part: ImageEncoder) -> str:
+        """Where a part from a local folder is copied to. One checkpoint is copied once."""
+        return GROUNDER_FOLDER if self.grounder and self.grounder.revision == part.revision else ENCODER_FOLDER
 
     def to_dict(self) -> dict[str, Any]:
-        parts = {
-            name: part.to_dict() | ({"name": name} if part.is_local else {})
-            for name, part in self._frozen_parts().items()
-        }
+        encoder, grounder = (
+            part and part.to_dict() | ({"name": self._subfolder(part)} if part.is_local else {})
+            for part in (self.encoder, self.grounder)
+        )
         return {
             "processor_class": MCANProcessor.__name__,
             "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
-            "encoder": parts.get(ENCODER_FOLDER),
-            "grounder": parts.get(GROUNDER_FOLDER),
+            "encoder": encoder,
+            "grounder": grounder,
             "answers": self.answers,
             "max_question_length": self.max_question_length,
             "max_regions": self.max_regions,
@@ -285,9 +295,9 @@ class MCANProcessor(ProcessorMixin):
         source = inspect.getfile(MCANProcessor)
         for file in (source, *get_relative_import_files(source)):
             shutil.copyfile(file, folder / Path(file).name)
-        for name, part in self._frozen_parts().items():
+        for part in self._frozen_parts():
             if part.is_local:
-                part.copy_to(folder / name)
+                part.copy_to(folder / self._subfolder(part))
         files = super().save_pretrained(str(folder))
         _forget_local_paths(folder / "tokenizer_config.json")
         if push_to_hub:
@@ -302,10 +312,10 @@ class MCANProcessor(ProcessorMixin):
         if processor.grounder and not processor.answers:  # format 1 had them in the model's config alone
             config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, subfolder=subfolder, **hub)[0]
             processor.answers = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
-        for name, part in processor._frozen_parts().items():
+        for part in processor._frozen_parts():
             part._hub = {key: value for key, value in hub.items() if key in HUB_OPTIONS}
-            if part.is_local and part.name == name:
-                part.find_in(str(pretrained_model_name_or_path), Path(subfolder, name), hub)
+            if part.is_local and part.name in (ENCODER_FOLDER, GROUNDER_FOLDER):
+                part.find_in(str(pretrained_model_name_or_path), Path(subfolder, part.name), hub)
         return loaded
 
     @classmethod

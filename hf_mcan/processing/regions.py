@@ -20,8 +20,8 @@ class Regions:
         grid: (rows, columns), if the regions are the cells of a grid, row by row.
         encoder: The identity of the encoder that made them.
         whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
-        grounder_pixels: The picture itself, at the size that the processor's grounder takes.
-        grounder_state: In their place, the grounder's states of the one question that is asked of these regions.
+        grounder_image: The picture, as the processor's grounder has encoded it.
+        grounder_state: In its place, the grounder's states of the one question that is asked of these regions.
     """
 
     features: np.ndarray
@@ -29,7 +29,7 @@ class Regions:
     grid: tuple[int, int] | None = None
     encoder: str | None = None
     whole: int | None = None
-    grounder_pixels: np.ndarray | None = None
+    grounder_image: torch.Tensor | None = None
     grounder_state: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Pixels:
 
     rgb: np.ndarray
     encoder: str
-    grounder_pixels: np.ndarray | None = None
+    grounder_image: torch.Tensor | None = None
 
 
 def boxes_with_whole(grid: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from ..models.modeling_vqa import VQAForAnswering
 from ..processing.blip import MOST_TOKENS
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
+from ..processing.networks import grid_features
 from ..processing.processor import MCANProcessor
 from ..saving.history import RECORD
 from ..saving.loading import load_model
@@ -26,7 +27,7 @@ from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
 from .graphs import Sample, difference, quantize, write_graph
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, RUNNER = "export.json", "runner.py"
 GRAPHS = [f"{name}.onnx{end}" for name in ("model", "image_encoder", "grounder") for end in ("", ".data")]
 FILES = (MANIFEST, RUNNER, "tokenizer.json", "grounder_tokenizer.json", *GRAPHS)
@@ -66,16 +67,29 @@ class _WholeEncoder(nn.Module):
         return self.blocks(self.frozen(pixels) if self.gives_pixels else self.frozen(pixels)[0])
 
 
+class _SharedTower(nn.Module):
+    """The features and boxes, and the `patches` that they come from, which the grounder reads too."""
+
+    def __init__(self, encoder: ImageEncoder) -> None:
+        super().__init__()
+        self.normalizer, self.encoder = encoder.normalizer, encoder.grid_encoder()
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = self.encoder.tokens(self.normalizer(pixels))
+        return grid_features(*tokens, self.encoder.grid), self.encoder.boxes.expand(pixels.shape[0], -1, -1), tokens[0]
+
+
 class _GrounderScores(nn.Module):
-    """Of any number of questions about one picture."""
+    """Of any number of questions about one picture, which is given as its pixels or as its patches."""
 
     def __init__(self, grounder: Grounder, answers: list[str]) -> None:
         super().__init__()
         self.normalizer, self.network, self.gives_state = grounder.normalizer, grounder.network, grounder.gives_state
         self.tree = self.network.answer_tree(answers, grounder.whole_answers)
 
-    def forward(self, pixels: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
-        states = self.network.encode_questions(self.network.encode_images(self.normalizer(pixels)), input_ids, mask)
+    def forward(self, picture: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        patches = picture if picture.is_floating_point() else self.network.encode_images(self.normalizer(picture))
+        states = self.network.encode_questions(patches, input_ids, mask)
         scores, kept = self.network.score(states, mask, self.tree), mask[..., None]
         return torch.cat([scores, (states * kept).sum(1) / kept.sum(1)], 1) if self.gives_state else scores
 
@@ -103,12 +117,11 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
     with EXPORT.saving(output) as draft:
         _save_tokenizer(processor.tokenizer, processor.max_question_length, draft / "tokenizer.json")
         differences = export_network(network, draft / "model.onnx", int8, ends_with_whole)
+        is_shared = bool(grounder and grounder.has_tower_of(encoder))
         if encoder:
-            exact, samples = encoder.in_half(False), [{"pixels": _pictures(encoder.image_size, n)} for n in (2, 1)]
-            module = exact.network if blocks is None else _WholeEncoder(exact, blocks).eval()
-            differences |= _graph(module, samples, AXES, ["features", "boxes"], draft / "image_encoder.onnx", int8)
+            differences |= _export_encoder(encoder.in_half(False), blocks, is_shared, draft, int8)
         if grounder:
-            differences |= _export_grounder(grounder.in_half(False), processor.answers, draft, int8)
+            differences |= _export_grounder(grounder.in_half(False), processor.answers, is_shared, draft, int8)
         shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -141,14 +154,28 @@ def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_w
     return _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
 
 
-def _export_grounder(grounder: Grounder, answers: list[str], folder: Path, int8: bool) -> dict[str, float]:
+def _export_encoder(
+    encoder: ImageEncoder, blocks: nn.Module | None, is_shared: bool, folder: Path, int8: bool
+) -> dict[str, float]:
+    module = _SharedTower(encoder) if is_shared else _WholeEncoder(encoder, blocks) if blocks else encoder.network
+    samples = [{"pixels": _pictures(encoder.image_size, count)} for count in (2, 1)]
+    outputs = ["features", "boxes", *["patches"] * is_shared]
+    return _graph(module.eval(), samples, AXES, outputs, folder / "image_encoder.onnx", int8)
+
+
+def _export_grounder(
+    grounder: Grounder, answers: list[str], is_shared: bool, folder: Path, int8: bool
+) -> dict[str, float]:
     tokenizer = grounder.network.tokenizer
     _save_tokenizer(tokenizer, MOST_TOKENS, folder / "grounder_tokenizer.json")
     asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
     tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
-    samples = [{"pixels": _pictures(grounder.image_size, 1), **one} for one in tokens]
-    module = _GrounderScores(grounder, answers).eval()
-    return _graph(module, samples, AXES | {"pixels": ()}, ["grounded_feats"], folder / "grounder.onnx", int8)
+    pixels = _pictures(grounder.image_size, 1)
+    picture = {"patches": grounder.encode_images([pixels[0].numpy()]).clone()} if is_shared else {"pixels": pixels}
+    module, samples = _GrounderScores(grounder, answers).eval(), [picture | dict(one) for one in tokens]
+    return _graph(
+        module, samples, AXES | dict.fromkeys(picture, ()), ["grounded_feats"], folder / "grounder.onnx", int8
+    )
 
 
 def _fold_weight_norms(network: nn.Module) -> None:

@@ -34,12 +34,13 @@ class Runner:
         """As the pipeline: a list of `{"score", "answer"}`, or one such list for each of several questions."""
         questions = [question] if isinstance(question, str) else list(question)
         picture = _read(image, self.settings.get("least_side"))
-        regions = self.encoder.run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
-        features, boxes = (one[:, : self.settings["max_regions"]].repeat(len(questions), 0) for one in regions)
+        encoded = self.encoder.run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
+        features, boxes = (one[:, : self.settings["max_regions"]].repeat(len(questions), 0) for one in encoded[:2])
         inputs = _tokens(self.tokenizer, questions) | {"visual_feats": features, "visual_pos": boxes}
         inputs["visual_attention_mask"] = np.ones(features.shape[:2], np.int64)
         for grounder in self.grounders:
-            seen = {"pixels": _pixels(picture, self.settings["grounder_size"])}
+            size = self.settings["grounder_size"]
+            seen = {"patches": encoded[2]} if encoded[2:] else {"pixels": _pixels(picture, size)}
             [inputs["grounded_feats"]] = grounder.run(None, seen | _tokens(self.grounder_tokenizer, questions))
         [logits] = self.model.run(None, {one.name: inputs[one.name] for one in self.model.get_inputs()})
         rivals = (

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..features.opening import encoder_settings_of
+from ..models.answer_text import NEED_TEXT_TOWER
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder, differ
 from ..processing.grounder import Grounder
 from ..questions.overview import counts_of
@@ -17,14 +18,17 @@ from .options import Options, hub_options, settings_of
 from .parent import Parent
 from .recipe import NO_ENCODER, Recipe
 from .recipes import DEFAULT_PRESET, ENGLISH_ENCODER, FAST, PRESETS, SMALL_DATA, are_foreign, choose_recipe
-from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe
+from .settings import fine_tuning_recipe, fitting_recipe, resumed_recipe, with_settings
 
 
 def has_own_encoder(options: Options) -> bool:
     return str(options.get("encoder") or DEFAULT_ENCODER) != str(DEFAULT_ENCODER)
 
 
-def choose_preset(options: Options, examples: Any, has_features: bool) -> str:
+def choose_preset(options: Options, examples: Any, has_features: bool, plan: dict) -> str:
+    if preset := options.get("preset") or plan.get("preset"):
+        check_choice(preset, PRESETS, "preset")
+        return preset
     if options.get("recipe") not in (None, SMALL_DATA):
         return FAST
     labellers = examples["labelled_by"][:] if "labelled_by" in examples.column_names else []
@@ -41,8 +45,25 @@ def choose_preset(options: Options, examples: Any, has_features: bool) -> str:
     return FAST if why else DEFAULT_PRESET
 
 
+def shared_tower(options: Options, preset: str, plan: dict) -> tuple[str, int] | None:
+    """The grounder's name and size, unless the options ask for something that its tower cannot give."""
+    settings, fields = settings_of(options), ("shared_tower", "grounder_size", "tuned_blocks")
+    earlier = {name: plan.get(name, getattr(Recipe, name)) for name in fields if plan}
+    asked = {name: settings[name] for name in (*fields, "grounder") if name in settings}
+    recipe = with_settings(Recipe(), PRESETS[preset] | earlier | asked)
+    needs_own = [options.get("encoder"), options.get("image_size"), *map(settings.get, NEED_TEXT_TOWER)]
+    is_shared = recipe.shared_tower and recipe.grounder != NO_ENCODER and not (recipe.tuned_blocks or any(needs_own))
+    return (recipe.grounder, recipe.grounder_size) if is_shared else None
+
+
 def resolve(
-    options: Options, examples: Any, encoder: ImageEncoder | None, features: Any, parent: Parent | None, plan: dict
+    options: Options,
+    preset: str,
+    examples: Any,
+    encoder: ImageEncoder | None,
+    features: Any,
+    parent: Parent | None,
+    plan: dict,
 ) -> Recipe:
     """A bad setting is refused here, before anything is encoded. `plan` is that of a run to go on with."""
     check_choice(options.get("preset") or FAST, PRESETS, "preset")
@@ -52,7 +73,6 @@ def resolve(
     if parent:
         recipe = fine_tuning_recipe(parent.sized(recipe, settings, len(texts)), settings, parent)
     else:
-        preset = options.get("preset") or plan.get("preset") or choose_preset(options, examples, features is not None)
         recipe = replace(recipe, **PRESETS[preset], preset=preset)
         if encoder and features is None:
             recipe = replace(recipe, half_encoders=encoder.half, int8_encoders=encoder.int8)
@@ -67,7 +87,9 @@ def resolve(
     return recipe
 
 
-def choose_encoder(options: Options, features: Any, parent: Parent | None, device: torch.device) -> ImageEncoder | None:
+def choose_encoder(
+    options: Options, features: Any, parent: Parent | None, device: torch.device, tower: tuple[str, int] | None = None
+) -> ImageEncoder | None:
     """The encoder that the model will carry. For ready-made features, the one that made them, if that is known."""
     name, grid, size, hub = options.get("encoder"), options.get("grid"), options.get("image_size"), hub_options(options)
     if parent:
@@ -75,7 +97,8 @@ def choose_encoder(options: Options, features: Any, parent: Parent | None, devic
             raise InputError(f"With --from, the encoders are those of {options['from_model']}. Leave out their flags.")
         return parent.processor.encoder
     if features is None:
-        encoder = ImageEncoder.from_name(name or DEFAULT_ENCODER, grid, size, **hub).to(device)
+        name, size = tower or (name or DEFAULT_ENCODER, size)
+        encoder = ImageEncoder.from_name(name, grid, size, **hub).to(device)
         return encoder if has_own_encoder(options) else encoder.at_its_quickest()
     maker = ImageEncoder(**settings, _hub=hub) if (settings := encoder_settings_of(features)) else None
     if name is None and grid is None and size is None:

@@ -39,7 +39,7 @@ from .run_folder import check_same_plan
 from .settings import parse_settings, with_settings
 
 PLAN = "plan.json"
-FOR_COMPARING = {"holdout": 0, "rehearsal": 0}
+FOR_COMPARING = {"holdout": 0, "rehearsal": 0, "shared_tower": False}
 TIMED_QUESTIONS, TIMED_TURNS = 32, 3
 
 

@@ -96,7 +96,7 @@ class Parts(dict[str, Any]):
     def dataset(self, data: Any) -> Questions:
         """Further data, encoded for `trainer.evaluate` or `trainer.predict`."""
         reader, processor = self.setup.reader, self.answerer.processor
-        self.asked.append(questions := reader.join(reader.examples(data, None), processor.encoder))
+        self.asked.append(questions := reader.join(reader.examples(data, None), processor.encoder, processor.grounder))
         check_fit(self.answerer.model, processor, questions)
         self._update_collator()
         return questions

@@ -1,16 +1,17 @@
 """Fits a network's probe, on the vectors that its frozen encoders give."""
 
-import copy
+import math
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..answering.answerer import BATCH_SIZE, Answerer
-from ..answering.collator import VQACollator
-from ..features.grounding import question_states, state_key
+from ..answering.answerer import Answerer
+from ..answering.collator import token_key
 from ..features.joining import Questions
+from ..features.question_states import question_states, state_key
 from ..models.choices import with_own_head
 from ..models.probe import Probe
 from ..processing.grounder import Grounder
@@ -19,9 +20,12 @@ from ..questions.answer_list import AnswerList
 MOST_QUESTIONS, MOST_ANSWERS = 8000, 2000
 
 
-def can_be_probed(fit: Answerer) -> bool:
-    config = fit.model.config
-    return fit.text_states is not None and config.reads_whole_image and config.image_blocks_config is None
+def can_be_probed(fit: Answerer, training: Questions) -> bool:
+    """Both encoders must be frozen, and one region that the model reads must be the whole picture."""
+    if fit.text_states is None or fit.model.config.blind or fit.model.config.image_blocks_config:
+        return False
+    whole = training.first_regions().whole
+    return whole is not None and whole < (fit.processor.max_regions or math.inf)
 
 
 def with_probe(fit: Answerer, training: Questions, grounder: Grounder | None) -> Answerer:
@@ -39,18 +43,12 @@ def with_probe(fit: Answerer, training: Questions, grounder: Grounder | None) ->
 
 
 def probe_inputs(fit: Answerer, questions: Questions, grounder: Grounder | None) -> list[Tensor]:
-    (processor := copy.copy(fit.processor)).grounder = None
-    collate, rows, batches = VQACollator(processor, None, questions.regions, fit.text_states), range(len(questions)), []
-    with fit.evaluating():
-        for start in rows[::BATCH_SIZE]:
-            inputs = collate([questions[row] for row in rows[start : start + BATCH_SIZE]])
-            output = fit.model.model(
-                **{name: one.to(fit.model.device) for name, one in inputs.items()}, return_dict=True
-            )
-            batches.append((output.whole_question, output.whole_image))
-    vectors = [torch.cat(parts).float().cpu() for parts in zip(*batches, strict=True)]
+    """What the model will give its probe, from the caches."""
+    words, processor = fit.text_states or {}, fit.processor
+    tokens = (one or [processor.tokenizer.pad_token_id] for one in processor.token_ids(questions.columns["question"]))
+    images = map(questions.regions.__getitem__, questions.columns["image_id"])
+    parts = [(words[token_key(one)] for one in tokens), (one.features[None, one.whole] for one in images)]
     if grounder and grounder.gives_state:
-        states = question_states(grounder, questions)
-        keys = map(state_key, questions.columns["image_id"], questions.columns["question"])
-        vectors.append(torch.stack([torch.tensor(states[key]).float().mean(0) for key in keys]))
-    return vectors
+        states = question_states(grounder, questions.asked, questions.sources)
+        parts.append(states[state_key(*one)] for one in questions.asked)
+    return [torch.from_numpy(np.stack([rows.mean(0, dtype=np.float32) for rows in part])) for part in parts]

@@ -26,8 +26,9 @@ class Recipe:
         image_rate: The same share for them.
         residual_rate: The same for the end of each residual branch, which also starts so much smaller.
         grounder: A pretrained VQA model that is mixed with the network, or "none".
-        probe: Mix in a `Probe` too, where both encoders are frozen and the image encoder has a text tower.
         grounder_size: The side in pixels at which it sees the pictures.
+        shared_tower: Take the regions from its image tower too, unless an encoder is named or tuned.
+        probe: Mix in a `Probe` too, where both encoders are frozen.
         half_encoders: See `ImageEncoder.half`. It is on for the default image encoder.
         int8_encoders: See `ImageEncoder.int8`. It is on for that encoder, on a processor that is slow at bf16.
         classifier_rate: The same for the last layer, when the answers' text vectors share its work.
@@ -92,6 +93,7 @@ class Recipe:
     probe: bool = False
     residual_rate: float | int = 1.0
     int8_encoders: bool = False
+    shared_tower: bool = False
 
     def validate_ranges(self) -> None:
         sizes = ("batch_size", "accumulation_steps", "max_question_length", "max_regions", "checkpoint_steps", "folds")

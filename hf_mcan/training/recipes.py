@@ -20,8 +20,8 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 FAST, DEFAULT_PRESET = "fast", "balanced"
 PRESETS: dict[str, dict[str, Any]] = {
     FAST: {},
-    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER, "probe": True},
-    "best": {"grounder": DEFAULT_GROUNDER, "probe": True, "grounder_size": 384},
+    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER, "shared_tower": True, "probe": True},
+    "best": {"grounder": DEFAULT_GROUNDER, "shared_tower": True, "probe": True, "grounder_size": 384},
 }
 
 _ADAMAX: dict[str, Any] = {

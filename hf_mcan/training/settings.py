@@ -102,7 +102,8 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     """A run goes on as its plan says, even if a later release would choose other defaults for it."""
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
-    later = ("half_encoders", "int8_encoders", "stop_early", "probe", "residual_rate")  # an old plan lacks them
+    # An old plan lacks these.
+    later = ("half_encoders", "int8_encoders", "stop_early", "probe", "residual_rate", "shared_tower")
     recipe = replace(recipe, **{name: getattr(Recipe, name) for name in later})
     # The plan has only the last part of a local model's path.
     kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}

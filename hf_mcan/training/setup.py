@@ -15,11 +15,12 @@ from ..support.devices import AUTO, Device, choose_device, training_precision
 from ..support.errors import InputError
 from ..support.runtime import logger
 from .building import Factory, grown_model, new_model
-from .choosing import choose_encoder, choose_grounder, resolve
+from .choosing import choose_encoder, choose_grounder, choose_preset, resolve, shared_tower
 from .holdout import Fold, hold_out
 from .options import Options, data_options, hub_options
 from .parent import Parent
 from .recipe import Recipe
+from .recipes import FAST
 from .teaching import without_overruled
 
 
@@ -72,21 +73,24 @@ def set_up(data: Any, eval: Any, options: Options, device: Device = AUTO, plan: 
     reader = QuestionReader(data_options(options), parent.model.config.visual_feat_dim if parent else None)
     examples, scored, sources = reader.training_examples(data, eval, options.get("eval_split"), group_by)
 
-    encoder = choose_encoder(options, reader.features, parent, device)
-    recipe = resolve(options, examples, encoder, reader.features, parent, plan or {})
+    plan = plan or {}
+    preset = FAST if parent else choose_preset(options, examples, reader.features is not None, plan)
+    encoder = choose_encoder(options, reader.features, parent, device, shared_tower(options, preset, plan))
+    recipe = resolve(options, preset, examples, encoder, reader.features, parent, plan)
     if encoder and not parent and reader.features is None:
         encoder = encoder.with_tuned_blocks(recipe.tuned_blocks).in_half(recipe.half_encoders, recipe.int8_encoders)
     grounder = choose_grounder(options, recipe)
     for part in filter(None, (encoder, grounder)):
         part.to(device)
 
-    questions = without_overruled(reader.join(examples, encoder))
+    frozen = encoder, parent.processor.to(device).grounder if parent else grounder
+    questions = without_overruled(reader.join(examples, *frozen))
     _check_region_limit(recipe, questions, encoder)
     Fingerprints().adding(questions)  # first, so that the folds inherit the hashes
     if scored is None:
         folds = hold_out(questions, recipe.holdout, group_by, recipe.folds if recipe.final_fit else 1)
     else:
-        folds = [Fold(questions, reader.join(scored, encoder))]
+        folds = [Fold(questions, reader.join(scored, *frozen))]
     return Setup(options, recipe, device, reader, sources, questions, folds, encoder, grounder, parent)
 
 

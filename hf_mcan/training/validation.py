@@ -70,7 +70,7 @@ def mix(
 ) -> Mixed:
     """Fit the rule on a sample of the held-out questions or, without `learns`, take its prior."""
     alone = _cross_fit(Calibration.of(fits[0].model, folds[0].training), fits, folds, learns)
-    probe = probe and can_be_probed(fits[0])
+    probe = probe and can_be_probed(fits[0], folds[0].training)
 
     def beside(grounder: Grounder | None, probe: bool) -> Mixed:
         if not (grounder or probe):

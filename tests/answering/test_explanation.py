@@ -85,12 +85,13 @@ def test_the_hottest_place_stands_out_on_any_picture(ground):
 
 
 def test_the_grounders_evidence_shows_too(grounded, picture, monkeypatch):
-    def encode(self, pixels, questions):  # how light the top left is, if the question says "it"
-        return [np.full((1, 16), pixels[0][:50, :50].mean() / 255 * ("it" in one), np.float32) for one in questions]
+    def encode(self, images, questions):  # how light the top left is, if the question says "it"
+        return [np.full((1, 16), images[0][:50, :50].mean() / 255 * ("it" in one), np.float32) for one in questions]
 
     def score(self, states, answers, offered=None):
         return np.stack([np.where(np.array(answers) == "dog", 9 * one[0, 0] - 9, -14) for one in states])
 
+    monkeypatch.setattr(Grounder, "encode_images", lambda _, pixels: np.stack(pixels))
     monkeypatch.setattr(Grounder, "encode_questions", encode)
     monkeypatch.setattr(Grounder, "score", score)
     vqa, square = transformers.pipeline("vqa", model=str(grounded)), Image.new("RGB", (99, 99))

@@ -53,6 +53,8 @@ def test_a_rows_cells_are_its_patches(model_type, tmp_path):
     states, leading, _ = encoder.network.encoder.tokens(encoder.normalizer(torch.from_numpy(PICTURE[None])))
     assert states.shape[1] - leading in (1, 16) and (len(regions.features), regions.whole) == (2, 1)
     assert_close(torch.from_numpy(regions.features[0]), states[0, leading:].mean(0))
+    [in_int8] = tiny_processor(encoder.in_half(True, True)).to_regions([PICTURE])
+    assert np.abs(in_int8.features - regions.features).max() <= 0.1 * np.abs(regions.features).max()
 
 
 def test_naflex_gets_the_patches_that_its_own_processor_makes(tmp_path):

@@ -47,11 +47,11 @@ def test_detr_finds_the_person_and_the_tie(need):
 
 
 def test_the_default_encoders_from_a_table_to_the_pipeline(need, shapes, tmp_path):
-    need("google/siglip-base-patch16-224", "sentence-transformers/all-MiniLM-L6-v2")
+    need("Salesforce/blip-vqa-base", "sentence-transformers/all-MiniLM-L6-v2")
     rows = list(hf_mcan.load_examples(shapes / "test.csv").select_columns(["image", "question", "answer"]))
     hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", settings={"folds": 1})
-    assert AutoConfig.from_pretrained(tmp_path / "model").answer_prior
-    assert len(AutoProcessor.from_pretrained(tmp_path / "model").encoder.revision) == 40
+    encoder = AutoProcessor.from_pretrained(tmp_path / "model").encoder
+    assert (encoder.model_type, encoder.image_size, len(encoder.revision)) == ("blip", 224, 40)
     vqa = pipeline("visual-question-answering", model=str(tmp_path / "model"))
     assert vqa(shapes / "images" / "train-blue-0.png", "What color is this?")[0]["answer"] == "blue"
 

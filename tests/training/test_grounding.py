@@ -44,7 +44,9 @@ def test_whole_answers_get_blips_own_probabilities(blip, picture, among_many):
     others = [f"{one} {other}" for one in BLIP_WORDS[5:] for other in ("yes", "blue")] * among_many
     offered = (torch.arange(len(answers + others)) < len(answers)).expand(2, -1) if among_many else None
     pixels = grounder.resize(Image.open(picture))
-    scores = grounder.score(grounder.encode_questions([pixels], QUESTIONS), answers + others, offered)
+    scores = grounder.score(
+        grounder.encode_questions(grounder.encode_images([pixels]), QUESTIONS), answers + others, offered
+    )
     pixel_values = grounder.normalizer(torch.tensor(pixels[None]))
     expected = [[blips_own(blip, pixel_values, text, one.replace("_", " ")) for one in answers] for text in QUESTIONS]
     np.testing.assert_allclose(scores[:, : len(answers)], expected, atol=1e-3)
@@ -62,9 +64,13 @@ def test_answers_never_share_more_than_all_the_probability(answers, count):
 def test_pictures_encoded_together_get_what_each_would_alone(blip):
     grounder, random = Grounder.from_name(blip), np.random.default_rng(0)
     pixels, asked = list(random.integers(256, size=(2, 224, 224, 3), dtype=np.uint8)), [*QUESTIONS, "what", "is it red"]
-    alone = [grounder.encode_questions([pixels[row // 2]], [text])[0] for row, text in enumerate(asked)]
-    assert_close(grounder.encode_questions(pixels, asked), alone, atol=1e-5, rtol=1e-5)
-    assert abs(grounder.encode_questions(pixels[::-1], asked)[0] - alone[0]).max() > 1e-4
+
+    def read(pixels, questions):
+        return grounder.encode_questions(grounder.encode_images(pixels), questions)
+
+    alone = [read([pixels[row // 2]], [text])[0] for row, text in enumerate(asked)]
+    assert_close(read(pixels, asked), alone, atol=1e-5, rtol=1e-5)
+    assert abs(read(pixels[::-1], asked)[0] - alone[0]).max() > 1e-4
 
 
 def test_the_cache_the_pipeline_and_a_users_collator_agree(grounded, shapes, tmp_path):
@@ -258,6 +264,18 @@ def test_int8_features_are_close_and_never_mixed_with_others_unnoticed(encoder, 
     monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: False)  # as on a GPU
     with pytest.raises(hf_mcan.InputError, match="holds features from .*int8"):
         hf_mcan.extract(picture, tmp_path / "new")
+
+
+def test_bf16_and_fp32_are_never_mixed_unnoticed(encoder, shapes, picture, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: False)
+    monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
+    options, features = {"encoder": encoder, "text_encoder": "none", "settings": {"half_encoders": True}}, []
+    for has_bf16, source in ((True, picture), (False, shapes / "images")):
+        monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device, has=has_bf16: has)
+        features.append(hf_mcan.prepare(shapes / "test.csv", **options)["train_dataset"].first_regions().features)
+        hf_mcan.extract(source, tmp_path / "store")
+    assert (features[0] != features[1]).any() and caplog.text.count("began in bf16") == 1
 
 
 def test_a_model_keeps_int8(default_parts, shapes, tmp_path):
