@@ -56,7 +56,20 @@ class BlipGrounder(nn.Module):
         """The words' states. Each of the encoded images in turn has an equal part of the questions."""
         mark = torch.full_like(input_ids[:, :1], self.start + 1)  # it was trained with [ENC] in the place of [CLS]
         input_ids = torch.cat([mark, input_ids[:, 1:]], 1)
-        return self.model.text_encoder(input_ids, mask, encoder_hidden_states=images).last_hidden_state
+        if torch.onnx.is_in_onnx_export():
+            return self.model.text_encoder(input_ids, mask, encoder_hidden_states=images).last_hidden_state
+        return self._encode_packed(images, self.model.text_encoder.embeddings(input_ids), mask.bool())
+
+    def _encode_packed(self, images: Tensor, words: Tensor, mask: Tensor) -> Tensor:
+        """A picture's questions make one row without their padding, which is a third of the work."""
+        counts = mask.reshape(len(images), -1).sum(1, keepdim=True)
+        packed = torch.arange(int(counts.max()), device=mask.device) < counts  # (pictures, their words)
+        hidden, owners = words.new_zeros(*packed.shape, words.shape[2]), counts.new_full(packed.shape, -1)
+        hidden[packed], owners[packed] = words[mask], mask.nonzero()[:, 0]
+        apart = ((owners[:, None, :, None] != owners[:, None, None]) * -1e4).to(words.dtype)
+        for layer in self.model.text_encoder.encoder.layer:
+            hidden = layer(hidden, images, attention_mask=apart)
+        return torch.zeros_like(words).index_put((mask,), hidden[packed])
 
     def decode(self, tokens: Tensor, positions: Tensor, attends: Tensor, states: Tensor, mask: Tensor) -> Tensor:
         """The log-probability of each token that may follow each of `tokens`: (questions, n, vocabulary)."""
