@@ -1,13 +1,16 @@
-"""The default model beside each of its experts: python benchmarks/accuracy.py DATA WORK [DATA_SET:LABELS:DRAW ...]
+"""The presets, and the default beside its experts: python benchmarks/accuracy.py DATA WORK [SET:LABELS:RUN:PRESET ...]
 
-DATA holds daquar/, coco-vqa/ and slake/. Finished runs in WORK are kept. The network alone is the `fast` model of the
-same seed, so one run gives both.
+DATA holds daquar/, coco-vqa/, slake/ and vqa-rad/. A run is a draw of few labels, or else a seed and, for VQA-RAD,
+a third of the scans to score on. Finished runs in WORK are kept. Each preset has its own cache there, which is empty
+for the first run on a data set.
 """
 
 import copy
+import os
 import random
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -22,20 +25,35 @@ from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json
 
-DATA_SETS = {  # the title, and each file with how many of its rows are used
-    "daquar": ("DAQUAR", ("daquar/train.csv", None), ("daquar/validation.csv", None)),
-    "coco": ("COCO", ("coco-vqa/train.jsonl", 3000), ("coco-vqa/validation.jsonl", 900)),
-    "slake": ("SLAKE", ("slake/train.csv", None), ("slake/validation.csv", None)),
-}
-DRAWS = {"100": 3, "360": 3, "all": 1}
+RUNS, LABELS, PRESETS, DEFAULT = 3, ("all", "360", "100"), ("balanced", "best"), "balanced"
 TEST_OF_FEW = 600  # the first so many questions score each draw
-COLUMNS = {"Default": "accuracy", "Network alone (fast)": "network", "BLIP alone": "blip"}
+COLUMNS = {"Default": "accuracy", "Network alone": "network", "BLIP alone": "blip"}
 COLUMNS |= {"Calibration error": "calibration_error"}
 
 
-def load(data, file, rows):
-    examples = hf_mcan.load_examples(data / file)
-    return examples.select(range(rows or len(examples)))
+def files(*parts):
+    """Each part is a file, and how many of its rows are used."""
+
+    def load(data, run):
+        loaded = ((hf_mcan.load_examples(data / file), rows) for file, rows in parts)
+        return [examples.select(range(rows or len(examples))) for examples, rows in loaded]
+
+    return load
+
+
+def unseen_scans(data, run):
+    examples = hf_mcan.load_examples(data / "vqa-rad/trainset.json", images=data / "vqa-rad/images")
+    random.Random(0).shuffle(scans := sorted(set(images := examples["image"][:])))
+    left_out = set(scans[run::RUNS])
+    return [examples.select([n for n, one in enumerate(images) if (one in left_out) == side]) for side in (False, True)]
+
+
+DATA_SETS = {  # the title, the training and test rows, and the numbers of labels and presets that are tried
+    "daquar": ("DAQUAR", files(("daquar/train.csv", None), ("daquar/validation.csv", None)), LABELS, PRESETS),
+    "coco": ("COCO", files(("coco-vqa/train.jsonl", 3000), ("coco-vqa/validation.jsonl", 900)), LABELS, ()),
+    "slake": ("SLAKE", files(("slake/train.csv", None), ("slake/validation.csv", None)), LABELS, PRESETS),
+    "scans": ("VQA-RAD", unseen_scans, LABELS[:1], PRESETS),
+}
 
 
 def experts_alone(folder, test):
@@ -55,28 +73,48 @@ def experts_alone(folder, test):
     return {"blip": blip, "network": percent(Outcome.of(answerer, questions).scores), "is_kept": is_kept}
 
 
-def measure(data, work, name, labels, draw):
-    if (file := work / f"{name}-{labels}-{draw}.json").exists():
+def measure(data, work, name, labels, run, preset):
+    if (file := work / f"{name}-{labels}-{preset}-{run}.json").exists():
         return
-    training, test = (load(data, *part) for part in DATA_SETS[name][1:])
+    os.environ["HF_MCAN_CACHE"] = str(work / f"cache-{preset}")
+    (training, test), seed = DATA_SETS[name][1](data, int(run)), int(run)
     if labels != "all":
-        training = training.select(random.Random(int(draw)).sample(range(len(training)), int(labels)))
+        training, seed = training.select(random.Random(seed).sample(range(len(training)), int(labels))), 0
         test = test.select(range(TEST_OF_FEW))
-    folder = file.with_suffix("")
-    hf_mcan.train(training, folder, resume=True, settings={"question_only": False})  # which changes no weight
-    write_json(file, hf_mcan.evaluate(folder, test) | experts_alone(folder, test))
+    settings = {"question_only": (labels, run) == ("all", "0")}  # it changes no weight, so only the timed run has it
+    folder, started = file.with_suffix(""), time.process_time()
+    hf_mcan.train(training, folder, overwrite=True, preset=preset, seed=seed, settings=settings)
+    results = {"minutes": (time.process_time() - started) / 60} | hf_mcan.evaluate(folder, test)
+    write_json(file, results | (experts_alone(folder, test) if preset == DEFAULT else {}))
 
 
-def table_row(work, name, labels):
-    runs = [read_json(file) for file in sorted(work.glob(f"{name}-{labels}-?.json"))]
-    means = [f"{statistics.mean(run[key] for run in runs):.1f}" for key in COLUMNS.values()]
-    return [DATA_SETS[name][0], labels, *means, f"{sum(run['is_kept'] for run in runs)} of {len(runs)}"]
+def finished(work, name, labels, preset):
+    return [read_json(file) for file in sorted(work.glob(f"{name}-{labels}-{preset}-?.json"))]
+
+
+def mean(runs, key):
+    return f"{statistics.mean(run[key] for run in runs):.1f}"
+
+
+def publish_tables(work):
+    experts, presets = [], []
+    for name, (title, _, sizes, tried) in DATA_SETS.items():
+        for labels in reversed(sizes):
+            if runs := finished(work, name, labels, DEFAULT):
+                kept = f"{sum(run['is_kept'] for run in runs)} of {len(runs)}"
+                experts.append([title, labels, *(mean(runs, key) for key in COLUMNS.values()), kept])
+        for preset in tried:
+            if runs := finished(work, name, "all", preset):
+                each = ", ".join(mean([run], "accuracy") for run in runs)
+                presets.append([title, preset, mean(runs, "accuracy"), each, mean(runs[:1], "minutes")])
+    publish("accuracy", ["Data", "Labels", *COLUMNS, "Runs that keep BLIP"], experts, page="results.md")
+    publish("presets", ["Data", "Preset", "Accuracy", "Runs", "Core-minutes"], presets, page="results.md")
 
 
 if __name__ == "__main__":
     data, work = map(Path, sys.argv[1:3])
-    cells = [(name, labels) for name in DATA_SETS for labels in DRAWS]
-    for one in sys.argv[3:] or [f"{name}:{labels}:{n}" for name, labels in cells for n in range(DRAWS[labels])]:
+    cells = [(name, labels, DEFAULT) for name, row in DATA_SETS.items() for labels in row[2]]
+    cells += [(name, "all", preset) for name, row in DATA_SETS.items() for preset in row[3]]
+    for one in sys.argv[3:] or [f"{name}:{size}:{n}:{preset}" for name, size, preset in cells for n in range(RUNS)]:
         measure(data, work, *one.split(":"))
-    rows = [table_row(work, name, labels) for name, labels in cells if any(work.glob(f"{name}-{labels}-?.json"))]
-    publish("accuracy", ["Data", "Labels", *COLUMNS, "Runs that keep BLIP"], rows, page="results.md")
+    publish_tables(work)

@@ -16,7 +16,7 @@ HIECOATT = "hiecoatt-alternating"
 PARTS = ["question_attention", "image_attention", "phrase_convolution"]
 PARTS += [f"{level}_level_attention" for level in ("word", "phrase", "question")]
 STUDIES = {
-    "layers": [f"mcan:num_hidden_layers=1,layer={layer}" for layer in ("sa-sga", "sa-ga", "id-ga")],
+    "layers": ["mcan:num_hidden_layers=2", *(f"mcan:num_hidden_layers=2,layer={one}" for one in ("sa-ga", "id-ga"))],
     "cascades": ["mcan:num_hidden_layers=2", "mcan:num_hidden_layers=2,cascade=stacking"],
     "depth": [f"mcan:num_hidden_layers={depth}" for depth in (2, 4, 6)],
     "questions": [f"mcan:text_encoder=none,question_encoder={kind}" for kind in ("positions", "lstm")],
@@ -28,8 +28,8 @@ WITH_GLOVE = [
     "mcan:question_encoder=lstm,freeze_words=false",
 ]
 # The scenes are plentiful and have few words, so a narrow model with no noise or dropout will do.
-SCENE_FLAGS = "--text-encoder none --epochs 20 --seeds 3"
-SCENE_SETTINGS = "hidden_size=48 word_dim=48 feature_noise=0 dropout=0"
+SCENE_FLAGS = "--text-encoder none --epochs 32 --seeds 3"
+SCENE_SETTINGS = "hidden_size=48 word_dim=48 feature_noise=0 dropout=0 batch_size=256 learning_rate=5e-3"
 OWN_FLAGS = {"mcan": ["--set=num_attention_heads=2"]}
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)

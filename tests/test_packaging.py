@@ -60,6 +60,6 @@ def test_the_ablations_example(example, tmp_path, monkeypatch):
     quick = ["--seeds", 1, "--epochs", 0, "--text-encoder", "none", "--set", "hidden_size=8"]
     assert example("ablations.py", *data, *quick, "--vectors", vectors).count("| hiecoatt") == 2 * 7
     assert [len(json.loads((tmp_path / "out" / name / "results.json").read_text())) for name in ("mcan", "glove")] == [
-        11,
+        10,
         5,
     ]
