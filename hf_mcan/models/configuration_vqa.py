@@ -37,6 +37,7 @@ class VQAConfig(PreTrainedConfig):
             most 1. With `sigmoid`, each answer's score stands alone.
         has_grounder: The mix also takes a pretrained expert's log-probabilities, as `grounded_feats`.
         probe_shape: The mix also takes a `Probe`'s scores: how many, and the width of each vector that it reads.
+        probe_frequencies: The number of its random Fourier frequencies.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
             Checkpoints that lack this field were trained so.
     """
@@ -59,6 +60,7 @@ class VQAConfig(PreTrainedConfig):
     mix: Literal["softmax", "sigmoid"] | None = None
     has_grounder: bool = False
     probe_shape: list | None = None
+    probe_frequencies: int = 1024
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
 

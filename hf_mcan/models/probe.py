@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .layers import unit_length
 
 SCALES = (1.2, 0.6, 1.0)  # of the question's, the picture's and the grounder's vector in the kernel
-COMPONENTS, FREQUENCIES = 128, 1024
+COMPONENTS = 128
 LINEAR_SCALE, RIDGE = 0.3, 0.5
 
 
@@ -22,12 +22,12 @@ class Probe(nn.Module):
     frequencies: Tensor
     weight: Tensor
 
-    def __init__(self, answers: int, *widths: int) -> None:
+    def __init__(self, answers: int, *widths: int, frequencies: int) -> None:
         super().__init__()
         self.widths = widths
         self.register_buffer("mean", torch.zeros(sum(widths)))
-        self.register_buffer("frequencies", torch.zeros(sum(widths), FREQUENCIES))
-        self.register_buffer("weight", torch.zeros(2 * FREQUENCIES + sum(widths), answers))
+        self.register_buffer("frequencies", torch.zeros(sum(widths), frequencies))
+        self.register_buffer("weight", torch.zeros(2 * frequencies + sum(widths), answers))
 
     def fit(self, vectors: Sequence[Tensor], targets: Tensor) -> None:
         self.mean = torch.cat([one.mean(0) for one in vectors])
@@ -35,7 +35,7 @@ class Probe(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             components = torch.pca_lowrank(inputs, min(COMPONENTS, *inputs.shape), center=False)[2]
-            self.frequencies = components @ torch.randn(components.shape[1], FREQUENCIES)
+            self.frequencies = components @ torch.randn(components.shape[1], self.frequencies.shape[1])
         features = self._features(inputs)
         kernel = features @ features.T + RIDGE * torch.eye(len(features))
         self.weight = features.T @ torch.cholesky_solve(targets, torch.linalg.cholesky(kernel))
@@ -49,5 +49,5 @@ class Probe(nn.Module):
         return torch.cat([scale * unit_length(one.to(mean) - mean) for scale, one, mean in parts], 1)
 
     def _features(self, inputs: Tensor) -> Tensor:
-        angles, scale = inputs @ self.frequencies, FREQUENCIES**-0.5
+        angles, scale = inputs @ self.frequencies, self.frequencies.shape[1] ** -0.5
         return torch.cat([scale * angles.cos(), scale * angles.sin(), LINEAR_SCALE * inputs], 1)

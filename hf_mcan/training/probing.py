@@ -18,6 +18,8 @@ from ..processing.grounder import Grounder
 from ..questions.answer_list import AnswerList
 
 MOST_QUESTIONS, MOST_ANSWERS = 8000, 2000
+# The random features' noise adds up over the questions: with 1,024 frequencies, 5,000 questions lose over a point.
+FEWEST_FREQUENCIES, MOST_FREQUENCIES = 1024, 4096
 
 
 def can_be_probed(fit: Answerer, training: Questions) -> bool:
@@ -36,7 +38,8 @@ def with_probe(fit: Answerer, training: Questions, grounder: Grounder | None) ->
     model, vectors = with_own_head(fit.model), probe_inputs(fit, training, grounder)
     targets = AnswerList(model.config.answers[:MOST_ANSWERS]).dense_targets(training.columns["answers"])
     model.config.probe_shape = [targets.shape[1], *(one.shape[1] for one in vectors)]
-    model.probe = Probe(*model.config.probe_shape)
+    model.config.probe_frequencies = min(max(2 * len(training), FEWEST_FREQUENCIES), MOST_FREQUENCIES)
+    model.probe = Probe(*model.config.probe_shape, frequencies=model.config.probe_frequencies)
     model.probe.fit(vectors, torch.from_numpy(targets))
     model.probe.to(model.device)
     return replace(fit, model=model)

@@ -184,6 +184,14 @@ def test_the_probe_answers_what_an_untrained_network_cannot(default_parts, shape
     assert accuracies[0] > 90 > 60 > accuracies[1]
 
 
+def test_a_probe_of_more_questions_has_more_frequencies_and_loads_with_them(default_parts, shapes, tmp_path):
+    rows = len(hf_mcan.load_examples(shapes / "train.csv"))
+    copies, options = 600 // rows + 1, default_parts | {"epochs": 0, "settings": {"probe": True, "holdout": 0}}
+    hf_mcan.train([shapes / "train.csv"] * copies, tmp_path, **options)
+    model = hf.AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path)
+    assert model.probe.frequencies.shape[1] == 2 * copies * rows and model.probe.weight.any()
+
+
 def test_held_out_answers_do_not_help_to_score_themselves(oracle):
     scores = oracle.train(oracle.rows(range(40), lambda n: f"thing{n}"), epochs=1)["scores"]
     assert scores["answers_covered"] == 0 == scores["accuracy"]
