@@ -38,6 +38,7 @@ class VQAConfig(PreTrainedConfig):
         has_grounder: The mix also takes a pretrained expert's log-probabilities, as `grounded_feats`.
         probe_shape: The mix also takes a `Probe`'s scores: how many, and the width of each vector that it reads.
         probe_frequencies: The number of its random Fourier frequencies.
+        probe_floor: It gives log(1 + score / floor). Without a floor, as in format 3, it gives the score itself.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
             Checkpoints that lack this field were trained so.
     """
@@ -61,6 +62,7 @@ class VQAConfig(PreTrainedConfig):
     has_grounder: bool = False
     probe_shape: list | None = None
     probe_frequencies: int = 1024
+    probe_floor: float | None = None
     whole_by_box: bool = False
     format_version: int = FORMAT_VERSION
 

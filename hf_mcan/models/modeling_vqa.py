@@ -262,8 +262,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
         reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
         self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
-        shape = config.reads_whole_image and config.probe_shape
-        self.probe: Any = Probe(*shape, frequencies=config.probe_frequencies) if shape else None
+        self.probe: Any = Probe(config) if config.probe_shape and config.reads_whole_image else None
         self.mix: Any = Mix(config.num_labels, self.probe is not None) if config.mix else None
         self.post_init()
 

@@ -1,6 +1,7 @@
 """The third expert: kernel ridge regression from the frozen encoders' vectors to the answers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,10 @@ class Probe(nn.Module):
     frequencies: Tensor
     weight: Tensor
 
-    def __init__(self, answers: int, *widths: int, frequencies: int) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.widths = widths
+        (answers, *widths), frequencies = config.probe_shape, config.probe_frequencies
+        self.widths, self.floor = widths, config.probe_floor
         self.register_buffer("mean", torch.zeros(sum(widths)))
         self.register_buffer("frequencies", torch.zeros(sum(widths), frequencies))
         self.register_buffer("weight", torch.zeros(2 * frequencies + sum(widths), answers))
@@ -41,8 +43,9 @@ class Probe(nn.Module):
         self.weight = features.T @ torch.cholesky_solve(targets, torch.linalg.cholesky(kernel))
 
     def forward(self, vectors: Sequence[Tensor]) -> Tensor:
-        """(batch, the first so many answers)."""
-        return self._features(self._centred(vectors)) @ self.weight
+        """(batch, the first so many answers). The scores estimate probabilities, so the mix takes their logarithms."""
+        scores = self._features(self._centred(vectors)) @ self.weight
+        return scores if self.floor is None else (1 + scores.clamp(min=0) / self.floor).log()
 
     def _centred(self, vectors: Sequence[Tensor]) -> Tensor:
         parts = zip(SCALES, vectors, self.mean.split(self.widths), strict=False)

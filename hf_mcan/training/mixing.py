@@ -27,11 +27,11 @@ EVEN_AT = 500  # the labels at which the prior is half way from one expert to al
 PRIORS = {
     True: [
         [[-2.3, 1, 0, 0, 0, 0, -2], [0.7, 0.25, 0.2, 0.3, 2, 0, 2]],
-        [[-0.9, 0.5, -0.4, 0.6, 2.2, 3, 3.5], [0.7, 0.25, 0.2, 0.3, 2, 1.5, 2]],
+        [[-0.9, 0.5, -0.4, 0.6, 2.2, 0.8, 3.5], [0.7, 0.25, 0.2, 0.3, 2, 0.4, 2]],
     ],
     False: [
         [[0, 0, 0, 0, 0, 0, 3.5], [0.7, 0, 0, 0, 0, 0, 2]],
-        [[-0.7, 0, 0, 0.2, 0, 3, 3], [0.7, 0, 0, 0.3, 0, 1.5, 2]],
+        [[-0.7, 0, 0, 0.2, 0, 1.5, 3], [0.7, 0, 0, 0.3, 0, 0.5, 2]],
     ],
 }
 CALIBRATION_PRIOR = [[0.15, 0.5, 1.5], [0.4, 1.5, 1.3]]  # of the log-scale, the shift and the soft cap
@@ -163,8 +163,8 @@ def _most_probable(loss: Callable, parts: Sequence[HeldOut], mean: Tensor, devia
 
 @dataclass(frozen=True)
 class Experts(Calibration):
-    """z = w1 network + w2 log p + w3 log mean p + w4 log frequency + w5 + w6 probe for an answer that the labels give,
-    and z = w2 log p for any other. p is the grounder's probability, and its mean is over the user's questions.
+    """z = w1 network + w2 log p + w3 log mean p + w4 log frequency + w5 + w6 log probe for an answer that the labels
+    give, and z = w2 log p for any other. p is the grounder's probability, and its mean is over the user's questions.
     """
 
     grounder: Grounder | None

@@ -20,6 +20,7 @@ from ..questions.answer_list import AnswerList
 MOST_QUESTIONS, MOST_ANSWERS = 8000, 2000
 # The random features' noise adds up over the questions: with 1,024 frequencies, 5,000 questions lose over a point.
 FEWEST_FREQUENCIES, MOST_FREQUENCIES = 1024, 4096
+FLOOR = 0.03  # below this score, the differences are noise
 
 
 def can_be_probed(fit: Answerer, training: Questions) -> bool:
@@ -39,7 +40,8 @@ def with_probe(fit: Answerer, training: Questions, grounder: Grounder | None) ->
     targets = AnswerList(model.config.answers[:MOST_ANSWERS]).dense_targets(training.columns["answers"])
     model.config.probe_shape = [targets.shape[1], *(one.shape[1] for one in vectors)]
     model.config.probe_frequencies = min(max(2 * len(training), FEWEST_FREQUENCIES), MOST_FREQUENCIES)
-    model.probe = Probe(*model.config.probe_shape, frequencies=model.config.probe_frequencies)
+    model.config.probe_floor = FLOOR
+    model.probe = Probe(model.config)
     model.probe.fit(vectors, torch.from_numpy(targets))
     model.probe.to(model.device)
     return replace(fit, model=model)

@@ -19,7 +19,8 @@ from .recipes import SMALL_DATA, small_data_rates
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the held-out questions.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder", "probe_shape", "probe_frequencies"}
+DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder"}
+DERIVED_FIELDS |= {"probe_shape", "probe_frequencies", "probe_floor"}
 
 
 def config_fields(model: str) -> list[str]:
