@@ -45,7 +45,7 @@ gpu-check:
 	$(PYTHON) -m pytest --quiet tests/models/test_gpu.py
 	$(PYTHON) benchmarks/gpu.py
 
-# On a newer Intel processor. One that has AVX2 alone needs only the flag.
+# The same table, on a newer x86 processor that is made to use AVX2 alone.
 bench-avx2: install
 	$(CC) -O2 -shared -fPIC benchmarks/avx2_only.c -o .venv/avx2_only.so
-	LD_PRELOAD=$(CURDIR)/.venv/avx2_only.so $(BIN)/python benchmarks/speed.py --avx2
+	LD_PRELOAD=$(CURDIR)/.venv/avx2_only.so $(BIN)/python benchmarks/speed.py

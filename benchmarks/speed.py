@@ -136,14 +136,8 @@ if __name__ == "__main__":
     assert DEVICE == "cpu", "Set CUDA_VISIBLE_DEVICES= for this table, or run `make gpu-check`."
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument(
-        "--avx2", action="store_true", help="only the rows that start from a picture, as their own table"
-    )
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    if arguments.avx2:
-        assert torch.backends.cpu.get_cpu_capability() == "AVX2"
-        publish("speed-avx2", HEADER[:-1], [one[:-1] for one in pipeline_rows(arguments.rounds, 32)])
-    else:
-        rows, note = model_rows(arguments.rounds, hf_mcan.MCANConfig(), other_precisions=True)
-        publish("speed-cpu", HEADER, rows + pipeline_rows(arguments.rounds, 32), note)
+    rows, note = model_rows(arguments.rounds, hf_mcan.MCANConfig(), other_precisions=True)
+    note = f"Its kernels were {torch.backends.cpu.get_cpu_capability()}. {note}"
+    publish("speed-cpu", HEADER, rows + pipeline_rows(arguments.rounds, 32), note)
