@@ -87,6 +87,6 @@ def test_no_network_and_no_cached_encoder(shapes, tmp_path):
     )
     assert (
         done.returncode == 1
-        and "Cannot load the encoder google/siglip" in done.stderr
+        and "Cannot load the encoder Salesforce/blip-vqa-base" in done.stderr
         and "Traceback" not in done.stderr
     )

@@ -162,11 +162,19 @@ class Journal:
 
 
 def _teach(teacher: Teacher, pending: dict[str, list[Asked]], journal: Journal) -> None:
+    failed = threading.Event()  # the results are read in order, so an error may be seen many pictures late
+
     def answer(picture: str) -> None:
-        journal.digests[picture] = file_digest(picture)
-        if asked := [one for one in pending[picture] if not journal.cells(picture, one)]:
-            for one, answers in zip(asked, teacher.answer(read_picture(picture), asked), strict=True):
-                journal.add(picture, one, answers)
+        if failed.is_set():
+            return
+        try:
+            journal.digests[picture] = file_digest(picture)
+            if asked := [one for one in pending[picture] if not journal.cells(picture, one)]:
+                for one, answers in zip(asked, teacher.answer(read_picture(picture), asked), strict=True):
+                    journal.add(picture, one, answers)
+        except Exception:
+            failed.set()
+            raise
 
     pool = ThreadPoolExecutor(teacher.at_once)
     try:

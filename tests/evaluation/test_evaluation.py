@@ -171,7 +171,7 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         (
             "config.json",
             lambda content: content.replace(b'"format_version": 4', b'"format_version": 9'),
-            "version 9.*up to 3",
+            "version 9.*up to 4",
         ),
         (
             "config.json",
