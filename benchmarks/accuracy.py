@@ -24,8 +24,9 @@ from hf_mcan.features.grounding import grounder_scores, score_keys
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json
+from hf_mcan.training.recipes import DEFAULT_PRESET
 
-RUNS, LABELS, PRESETS, DEFAULT = 3, ("all", "360", "100"), ("balanced", "best"), "balanced"
+RUNS, LABELS, PRESETS = 3, ("all", "360", "100"), (DEFAULT_PRESET, "best")
 TEST_OF_FEW = 600  # the first so many questions score each draw
 COLUMNS = {"Default": "accuracy", "Network alone": "network", "BLIP alone": "blip"}
 COLUMNS |= {"Calibration error": "calibration_error"}
@@ -85,7 +86,7 @@ def measure(data, work, name, labels, run, preset):
     folder, started = file.with_suffix(""), time.process_time()
     hf_mcan.train(training, folder, overwrite=True, preset=preset, seed=seed, settings=settings)
     results = {"minutes": (time.process_time() - started) / 60} | hf_mcan.evaluate(folder, test)
-    write_json(file, results | (experts_alone(folder, test) if preset == DEFAULT else {}))
+    write_json(file, results | (experts_alone(folder, test) if preset == DEFAULT_PRESET else {}))
 
 
 def finished(work, name, labels, preset):
@@ -100,7 +101,7 @@ def publish_tables(work):
     experts, presets = [], []
     for name, (title, _, sizes, tried) in DATA_SETS.items():
         for labels in reversed(sizes):
-            if runs := finished(work, name, labels, DEFAULT):
+            if runs := finished(work, name, labels, DEFAULT_PRESET):
                 kept = f"{sum(run['is_kept'] for run in runs)} of {len(runs)}"
                 experts.append([title, labels, *(mean(runs, key) for key in COLUMNS.values()), kept])
         for preset in tried:
@@ -113,7 +114,7 @@ def publish_tables(work):
 
 if __name__ == "__main__":
     data, work = map(Path, sys.argv[1:3])
-    cells = [(name, labels, DEFAULT) for name, row in DATA_SETS.items() for labels in row[2]]
+    cells = [(name, labels, DEFAULT_PRESET) for name, row in DATA_SETS.items() for labels in row[2]]
     cells += [(name, "all", preset) for name, row in DATA_SETS.items() for preset in row[3]]
     for one in sys.argv[3:] or [f"{name}:{size}:{n}:{preset}" for name, size, preset in cells for n in range(RUNS)]:
         measure(data, work, *one.split(":"))
