@@ -69,7 +69,7 @@ def test_trained_models_give_their_recorded_answers(name, monkeypatch):
 def test_a_model_with_a_grounder_is_migrated_and_loses_no_accuracy(tmp_path, monkeypatch):
     monkeypatch.chdir(TRAINED)
     pipeline("vqa", model="default").save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 5
     assert not any("grounded_prior" in name for name in weights_of(tmp_path))  # it held training questions' states
     scores = [hf_mcan.evaluate(model, "train.csv")["accuracy"] for model in ("default", tmp_path)]
     assert scores[0] == scores[1] >= RECORDED["default"]["accuracy"]
@@ -99,11 +99,13 @@ def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog)
     assert "336 of its 336 old questions" in caplog.text
 
 
-@pytest.mark.parametrize("version", ["format-2", "format-3", "format-4"])
-def test_a_later_model_gives_its_recorded_answers_and_has_its_private_rows(version, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    "file", sorted(FIXTURES.glob("format-[2-9]/**/recorded.json")), ids=lambda one: one.parent.name
+)
+def test_a_later_model_gives_its_recorded_answers_and_has_its_private_rows(file, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(TRAINED)
     caplog.set_level("INFO")
-    model, recorded = FIXTURES / version / "default", json.loads((FIXTURES / version / "recorded.json").read_text())
+    model, recorded = file.parent / "default", json.loads(file.read_text())
     for answers, expected in zip(pipeline("vqa", model=str(model))(RECORDED["asked"], top_k=3), recorded, strict=True):
         assert {one["answer"]: one["score"] for one in answers} == pytest.approx(expected, abs=1e-4)
     row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
@@ -133,3 +135,7 @@ def test_an_old_model_is_replaced_whole_and_alone(tmp_path):
     saved = json.loads((old / ".saved-with-config.json").read_text())
     assert {str(file.relative_to(old)) for file in old.rglob("[!.]*") if file.is_file()} - saved.keys() == mine.keys()
     assert [file.read_text() for file in tmp_path.glob("model.private/README*")] == ["My card"]
+
+
+def test_a_model_of_format_4_still_decodes_twelve_prefixes():
+    assert AutoProcessor.from_pretrained(FIXTURES / "format-4" / "default").grounder.prefixes_among(3129) == 12

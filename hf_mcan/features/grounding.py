@@ -30,8 +30,9 @@ def score_keys(questions: Questions) -> Iterator[str]:
 def grounder_scores(processor: MCANProcessor, questions: Questions) -> Grounded | None:
     if (grounder := processor.grounder) is None:
         return None
-    answers = digest_of(json.dumps(processor.answers).encode()) + ", first tokens" * (not grounder.whole_answers)
-    store = cache_for(f"{grounder.identity} on answers {answers}", ArrayStore, grounder)
+    answers = digest_of(json.dumps(processor.answers).encode())
+    decoded = f"{grounder.prefixes} prefixes" if grounder.whole_answers else "first tokens"
+    store = cache_for(f"{grounder.identity} on answers {answers}, {decoded}", ArrayStore, grounder)
     rows = {key: row for row, key in enumerate(score_keys(questions)) if key not in store}
     needed = questions if grounder.gives_state else questions.select(agreed([*rows.values()]))
     states = question_states(grounder, needed.asked, needed.sources)

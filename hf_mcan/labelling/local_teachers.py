@@ -71,7 +71,7 @@ class BlipTeacher(Teacher):
             context = self.grounder.padded([states[path[0]] for path in paths])
             tokens = context[1].new_tensor([[self.blip.start, *path[1]] for path in paths])
             causal = tokens.new_ones(1, length := tokens.shape[1], length).tril()
-            following = self.blip.decode(tokens, causal[:, -1].cumsum(1) - 1, causal, *context)[:, -1]
+            following = self.blip.decoder(*context)(tokens, causal[:, -1].cumsum(1) - 1, causal)[:, -1]
             best = following.exp().topk(KEPT_ANSWERS if length == 1 else 1)
             longer = []
             for (row, ids, score), chances, nexts in zip(

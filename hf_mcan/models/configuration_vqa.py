@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from .pipeline import TASK, VQAPipeline, register_tasks
 from .refusals import ModelInputError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @strict

@@ -19,6 +19,8 @@ from .regions import Regions, boxes_with_whole
 DEFAULT_GROUNDER = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
 BATCH_SIZE = 32
+# How many prefixes are decoded. Choices often start alike, so a question with few answers to choose from gets more.
+PREFIXES, PREFIXES_OF_CHOICES, MOST_CHOICES = 4, 12, 1000
 
 
 @dataclass(eq=False)
@@ -28,10 +30,12 @@ class Grounder(ImageEncoder):
     Args:
         whole_answers: If not, as in models of format 1, an answer's score is the log-odds of its first token.
         gives_state: The mean of the question's states follows the scores, for a probe.
+        prefixes: How many are decoded for an open question, the empty one among them.
     """
 
     whole_answers: bool = False
     gives_state: bool = False
+    prefixes: int = PREFIXES_OF_CHOICES
     _last_tree: tuple[tuple, Any] | None = field(default=None, repr=False)
 
     @classmethod
@@ -41,7 +45,7 @@ class Grounder(ImageEncoder):
         grounder = super().from_name(name, grid, image_size, **hub)
         if grounder.backbone.grounder is None:
             raise InputError(f"{name} is a {grounder.model_type} model, which cannot answer questions.")
-        return replace(grounder, whole_answers=True)
+        return replace(grounder, whole_answers=True, prefixes=PREFIXES)
 
     @property
     def identity(self) -> str:
@@ -95,11 +99,20 @@ class Grounder(ImageEncoder):
         """(questions, answers) log-probabilities. `offered` marks the answers that matter for each question."""
         if (last := self._last_tree) is None or last[0] != tuple(answers):
             last = self._last_tree = tuple(answers), self.network.answer_tree(answers, self.whole_answers)
-        scores, tree = [], last[1].to(self._device)
-        for start in range(0, len(states), BATCH_SIZE):
-            wanted = None if offered is None else offered[start : start + BATCH_SIZE].to(self._device)
-            scores.append(self.network.score(*self.padded(states[start : start + BATCH_SIZE]), tree, wanted))
-        return torch.cat(scores).cpu().numpy()
+        offered = torch.ones(len(states), len(answers), dtype=torch.bool) if offered is None else offered.cpu()
+        scores, tree = np.empty(offered.shape, np.float32), last[1].to(self._device)
+        counts = np.array([self.prefixes_among(one) for one in offered.sum(1).tolist()])
+        for count in set(counts.tolist()):
+            alike = np.flatnonzero(counts == count).tolist()
+            for start in range(0, len(alike), BATCH_SIZE):
+                rows = alike[start : start + BATCH_SIZE]
+                asked = self.padded([states[row] for row in rows])
+                wanted = None if offered[rows].all() else offered[rows].to(self._device)
+                scores[rows] = self.network.score(*asked, tree, count, wanted).cpu().numpy()
+        return scores
+
+    def prefixes_among(self, answers: int) -> int:
+        return self.prefixes if answers > MOST_CHOICES else PREFIXES_OF_CHOICES
 
     def with_state(self, scores: np.ndarray, states: Sequence[np.ndarray]) -> np.ndarray:
         """The model's `grounded_feats`."""

@@ -1,7 +1,10 @@
 """A frozen network's linear layers in oneDNN's own layout, into which they would otherwise be copied on every call."""
 
+import math
+
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUTanh
 
 USUAL_ROWS = 256  # a hint for the layout, which serves any number
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127  # 8-bit weights overflow on processors without VNNI
@@ -49,6 +52,15 @@ class _Int8Linear(nn.Module):
         return torch.addcmul(self.bias, product, scales, out=product).unflatten(0, states.shape[:-1])
 
 
+class _GELUBySigmoid(nn.Module):
+    """`GELUTanh` by the identity 1 + tanh(x) = 2 sigmoid(2x), which takes under half of its time with AVX2."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        slope = math.sqrt(8 / math.pi)
+        inner = torch.addcmul(states.new_tensor(slope), states, states, value=0.044715 * slope).mul_(states)
+        return inner.sigmoid_().mul_(states)
+
+
 def _in_levels(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weights in whole steps, and each row's step and sum."""
     levels = (weight / (scales := row_scales(weight, WEIGHT_LEVELS))).round_()
@@ -74,4 +86,6 @@ def with_packed_weights(network: nn.Module, int8: bool = False) -> nn.Module:
                 network.set_submodule(name, _Int8Linear(layer))
             elif has_bf16 and layer.weight.dtype == torch.bfloat16:
                 network.set_submodule(name, _PackedLinear(layer))
+        elif int8 and type(layer) is GELUTanh:
+            network.set_submodule(name, _GELUBySigmoid())
     return network

@@ -86,11 +86,12 @@ class _GrounderScores(nn.Module):
         super().__init__()
         self.normalizer, self.network, self.gives_state = grounder.normalizer, grounder.network, grounder.gives_state
         self.tree = self.network.answer_tree(answers, grounder.whole_answers)
+        self.prefixes = grounder.prefixes_among(len(answers))
 
     def forward(self, picture: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
         patches = picture if picture.is_floating_point() else self.network.encode_images(self.normalizer(picture))
         states = self.network.encode_questions(patches, input_ids, mask)
-        scores, kept = self.network.score(states, mask, self.tree), mask[..., None]
+        scores, kept = self.network.score(states, mask, self.tree, self.prefixes), mask[..., None]
         return torch.cat([scores, (states * kept).sum(1) / kept.sum(1)], 1) if self.gives_state else scores
 
 

@@ -170,7 +170,7 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         ("model.safetensors", lambda content: content[:-100], "truncated"),
         (
             "config.json",
-            lambda content: content.replace(b'"format_version": 4', b'"format_version": 9'),
+            lambda content: content.replace(b'"format_version": 5', b'"format_version": 9'),
             "version 9.*up to 4",
         ),
         (

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import hf_mcan
 from hf_mcan import ImageEncoder, InputError
 from hf_mcan.processing.backbones import BACKBONES
+from hf_mcan.processing.packing import with_packed_weights
 
 PATCHES = TINY_TRANSFORMER | {"image_size": 32, "patch_size": 8}
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
@@ -127,3 +128,10 @@ def test_blocks_that_are_not_there_are_refused(kind, blocks, message, shapes, tm
     with pytest.raises(InputError, match=message):
         encoder = make_encoder(kind, tmp_path / "encoder")
         hf_mcan.train(shapes / "test.csv", tmp_path / "model", encoder=encoder, settings={"tuned_blocks": blocks})
+
+
+def test_the_quicker_gelu_beside_int8_layers_is_the_same_function():
+    usual, states = hf.activations.GELUTanh(), torch.linspace(-200, 200, 40_001)
+    [quick] = with_packed_weights(torch.nn.Sequential(usual), int8=True)
+    assert quick is not usual
+    assert_close(quick(states), usual(states), atol=1e-6, rtol=1e-6)

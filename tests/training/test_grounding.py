@@ -2,6 +2,8 @@
 
 import json
 import logging
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,12 +54,24 @@ def test_whole_answers_get_blips_own_probabilities(blip, picture, among_many):
     np.testing.assert_allclose(scores[:, : len(answers)], expected, atol=1e-3)
 
 
+def test_an_open_question_is_scored_alike_beside_one_with_choices(blip, picture):
+    grounder = Grounder.from_name(blip)
+    answers = [" ".join(words) for words in product(BLIP_WORDS[5:11], repeat=4)]
+    states = grounder.encode_questions(grounder.encode_images([grounder.resize(Image.open(picture))]), QUESTIONS)
+    offered = torch.arange(len(answers)) < torch.tensor([[len(answers)], [2]])
+    alone, together = grounder.score(states, answers), grounder.score(states, answers, offered)
+    np.testing.assert_allclose(together[0], alone[0], atol=1e-4)
+    thorough = replace(grounder, prefixes=12).score(states, answers, offered)
+    np.testing.assert_allclose(together[1], thorough[1], atol=1e-4)
+    assert abs(together[0] - thorough[0]).max() > 0.1
+
+
 @given(st.sets(st.lists(st.integers(2, 5), max_size=4).map(tuple), min_size=1), st.integers(1, 6))
 def test_answers_never_share_more_than_all_the_probability(answers, count):
     tree, start = AnswerTree(list(answers), start=0, end=1), torch.zeros(1, 1, dtype=torch.long)
     following = torch.randn(len(tree.tokens), 6).log_softmax(-1)
     nodes = tree.likeliest(tree.log_probabilities(start, following[start]), count, None)
-    assert {tree.parents[node].item() for node in nodes[0]} <= {-1, *nodes[0].tolist()}
+    assert nodes[0, 0] == 0 and {tree.parents[node].item() for node in nodes[0]} <= {-1, *nodes[0].tolist()}
     assert 0 < tree.log_probabilities(nodes, following[nodes])[0, tree.leaves].exp().sum() <= 1 + 1e-5
 
 
