@@ -24,9 +24,9 @@ from hf_mcan.features.grounding import grounder_scores, score_keys
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json
-from hf_mcan.training.recipes import DEFAULT_PRESET
+from hf_mcan.training.recipes import DEFAULT_PRESET, PRESETS
 
-RUNS, LABELS, PRESETS = 3, ("all", "360", "100"), (DEFAULT_PRESET, "best")
+RUNS, LABELS = 3, ("all", "360", "100")
 TEST_OF_FEW = 600  # the first so many questions score each draw
 COLUMNS = {"Default": "accuracy", "Network alone": "network", "BLIP alone": "blip"}
 COLUMNS |= {"Calibration error": "calibration_error"}

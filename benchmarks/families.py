@@ -1,6 +1,7 @@
 """The families on equal terms: python benchmarks/families.py DATA WORK
 
 DATA holds coco-vqa/ and vqa-rad/. Nothing is held out, which gives the weights of a final fit in half the time.
+`mention_attention` is off, so that each family has only its own attention.
 """
 
 import statistics
@@ -20,7 +21,7 @@ DATA_SETS = {
 
 def cell(data, work, family, training, test, images):
     parts = [hf_mcan.load_examples(data / name, images=images and data / images) for name in (training, test)]
-    options = {"preset": "fast", "model": family, "settings": {"holdout": 0}}
+    options = {"preset": "fast", "model": family, "settings": {"holdout": 0, "mention_attention": False}}
     folders = [work / f"{Path(training).parent}-{family}-{seed}" for seed in range(SEEDS)]
     each = [scored(folder, *parts, seed=seed, **options)["accuracy"] for seed, folder in enumerate(folders)]
     return f"{statistics.mean(each):.1f} ({', '.join(f'{one:.1f}' for one in each)})"

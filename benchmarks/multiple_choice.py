@@ -58,7 +58,7 @@ def figures(model, test):
 if __name__ == "__main__":
     data, work = map(Path, sys.argv[1:])
     training = {"choices": Dataset.from_list(with_choices(data / "train.jsonl")), "open answers": data / "train.jsonl"}
-    folders = {"choices": work / "coco-choices", "open answers": work / "coco-vqa-mcan-1"}  # as families.py names it
+    folders = {"choices": work / "coco-choices", "open answers": work / "coco-open"}
     for name, examples in training.items():
         hf_mcan.train(examples, folders[name], preset="fast", seed=1, resume=True, settings={"holdout": 0})
     test = with_choices(data / "validation.jsonl")

@@ -39,6 +39,7 @@ VARIANTS = {name: (name, {}) for name in hf_mcan.FAMILIES} | {
             "answer_prior": True,
             "answer_vectors": True,
             "answer_mentions": True,
+            "mention_attention": True,
             "feature_noise": 0.5,
         },
     ),

@@ -28,6 +28,19 @@ def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
     return torch.nn.functional.normalize(vectors, dim=-1)
 
 
+def patch_projection(encoder: ImageEncoder, width: int) -> Tensor:
+    """(width, width): from a patch's state into the same space."""
+    if (to_text := encoder.backbone.to_text) is None:
+        return torch.eye(width)
+    store = cache_for(f"the patches' projection of {encoder.revision}", ArrayStore)
+
+    def read(_: list[str]) -> Iterator[np.ndarray]:
+        yield to_text(encoder.grid_encoder().model).detach().numpy()
+
+    fill(store, {"weight"} - store.keys(), read, "projections", encoder.device)
+    return torch.tensor(store["weight"]).float()
+
+
 def cached_vectors(processor: MCANProcessor) -> Callable[[Sequence[str]], Tensor | None]:
     """What `processor.answer_vectors` gives, through the cache."""
     encoder = processor.encoder

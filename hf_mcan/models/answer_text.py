@@ -1,5 +1,7 @@
 """What the answers' own text says about them. It needs image and text vectors from one space, as SigLIP's are."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,18 +9,51 @@ from .configuration_vqa import VQAConfig
 from .layers import ZeroLinear, unit_length
 from .mentions import Mentions
 from .refusals import ModelInputError
+from .rows import masked_softmax
 
-NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions")  # fields of the config
+NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions", "mention_attention")  # in the config
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
+SHARPNESS = 2  # of the attention, as a multiple of the standardised match
+
+
+class MentionAttention(nn.Module):
+    """Attends to the regions that match what a question mentions, and gives how they differ from the others.
+
+    A few thousand questions cannot teach a network which region "dog" means. The encoder's text space knows already.
+    """
+
+    to_text: Tensor
+
+    def __init__(self, width: int, fused_size: int) -> None:
+        super().__init__()
+        self.gate = ZeroLinear(fused_size, 1, bias=False)
+        self.feature_gate = ZeroLinear(fused_size, width, bias=False)
+        self.register_buffer("to_text", torch.empty(width, width))
+
+    def reset_parameters(self) -> None:
+        nn.init.eye_(self.to_text)
+
+    def set_projection(self, to_text: Tensor, answers: Tensor, images: Sequence[Tensor]) -> None:
+        """Scale it to standardise the matches of the answers' vectors with some images' (regions, width)."""
+        matches = torch.cat([one - one.mean(0) for one in images]) @ (to_text @ answers.T)
+        self.to_text.copy_(to_text / matches.std(correction=0).clamp(min=MIN_SPREAD))
+
+    def forward(self, fused: Tensor, subject: Tensor, regions: Tensor) -> Tensor:
+        regions, is_real = regions.to(self.to_text.dtype), (regions != 0).any(2)
+        matches = (regions * (subject @ self.to_text.T)[:, None]).sum(2)  # (batch, regions)
+        weights = masked_softmax(SHARPNESS * matches, is_real) - masked_softmax(torch.zeros_like(matches), is_real)
+        attended = (weights[..., None] * regions).sum(1) @ self.to_text
+        return (1 + self.gate(fused) + GATE_RATE * self.feature_gate(fused)) * attended
 
 
 class AnswerText(nn.Module):
-    """Adds to each logit the match of that answer's text vector with a query, which has up to three parts.
+    """Adds to each logit the match of that answer's text vector with a query, which has up to four parts.
 
     Through a projection of the fused vector, like answers learn from each other. The prior is the whole image's vector,
     gated by the fused one: it can favour an answer that training hardly saw. The third is a learnt direction, in
-    practice from "no" to "yes", times how well the image matches the answers that the question mentions.
+    practice from "no" to "yes", times how well the image matches the answers that the question mentions. The fourth
+    is `MentionAttention`'s.
     """
 
     vectors: Tensor
@@ -36,6 +71,7 @@ class AnswerText(nn.Module):
             self.feature_gate = ZeroLinear(fused_size, width, bias=False)
         self.mentions = Mentions(fused_size, answers, config.vocab_size) if config.answer_mentions else None
         self.verdict = ZeroLinear(1, width, bias=False) if verdict else None
+        self.attention = MentionAttention(width, fused_size) if config.attends_by_mentions else None
         self.register_buffer("vectors", torch.empty(answers, width))
         self.register_buffer("text_centre", torch.empty(width))
         self.register_buffer("image_centre", torch.empty(width))
@@ -65,7 +101,9 @@ class AnswerText(nn.Module):
         if self.mentions is not None:
             self.mentions.add_answers(tokens)
 
-    def forward(self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, whole_image: Tensor | None) -> Tensor:
+    def forward(
+        self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, whole_image: Tensor | None, cells: Tensor | None
+    ) -> Tensor:
         if self.training and not (self.has_vectors or torch.compiler.is_compiling()):
             if not self.text_centre.any():
                 raise ModelInputError(
@@ -85,4 +123,6 @@ class AnswerText(nn.Module):
         if self.verdict is not None:
             subject = unit_length(mentioned * self.mentions.rarity @ self.vectors)
             query = query + self.verdict((subject * image).sum(-1, keepdim=True))
+        if self.attention is not None:
+            query = query + self.attention(fused, subject, cells)
         return query @ self.vectors.T + self.mentions.gate(fused) * mentioned

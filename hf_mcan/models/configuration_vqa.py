@@ -28,6 +28,7 @@ class VQAConfig(PreTrainedConfig):
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
+        mention_attention: With `answer_mentions`, match the answers with the regions that are like those mentioned.
         output_scale: Multiplies the fused vector. The answer layer could learn any such factor, so it changes only
             how quickly the logits grow, which for a short vector takes many thousand steps.
         blind: Ignore the image. This gives the question-only floor that a model should beat.
@@ -55,6 +56,7 @@ class VQAConfig(PreTrainedConfig):
     answer_vectors: bool = False
     answer_prior: bool = False
     answer_mentions: bool = False
+    mention_attention: bool = False
     output_scale: float | int = 1.0
     blind: bool = False
     loss: Literal["bce", "ce", "kl"] = "bce"
@@ -84,6 +86,7 @@ class VQAConfig(PreTrainedConfig):
             )
         if self.text_encoder_config is not None:
             self.word_dim = self.text_encoder_config.get("hidden_size") or self.text_encoder_config["dim"]
+        self.mention_attention &= self.answer_mentions
         if self.id2label is None:
             kwargs.setdefault("num_labels", 3129)
         if __name__.startswith("hf_mcan."):
@@ -99,6 +102,10 @@ class VQAConfig(PreTrainedConfig):
     @property
     def reads_whole_image(self) -> bool:
         return bool(self.answer_prior or self.answer_mentions or self.probe_shape) and not self.blind
+
+    @property
+    def attends_by_mentions(self) -> bool:
+        return self.mention_attention and not self.blind
 
     @property
     def grounded_width(self) -> int:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from transformers import AutoProcessor
 from transformers.utils import PROCESSOR_NAME, can_return_tuple
 
-from .answer_text import AnswerText
+from .answer_text import NEED_TEXT_TOWER, AnswerText
 from .attention import shape_free_kernels
 from .choices import NOT_OFFERED, Choices, add_answers, as_offered
 from .configuration_vqa import VQAConfig
@@ -120,6 +120,7 @@ class VQAModel(VQAPreTrainedModel):
             self._check_shapes(input_ids, visual_feats, image_index)
         real = visual_feats.new_ones(visual_feats.shape[:2]) if visual_attention_mask is None else visual_attention_mask
         whole_image = self._whole_image(visual_feats, real.bool(), visual_pos, whole_region, image_index)
+        cells = _cells(visual_feats, real.bool(), whole_image, image_index) if self.config.attends_by_mentions else None
         if self.config.blind:
             visual_feats, real = visual_feats[:, :1], torch.zeros_like(real[:, :1])
             visual_pos = None if visual_pos is None else visual_pos[:, :1]
@@ -143,7 +144,7 @@ class VQAModel(VQAPreTrainedModel):
         if whole_image is not None:
             kept = words.mask[..., None]
             fields |= {"whole_image": whole_image, "whole_question": (word_vectors * kept).sum(1) / kept.sum(1)}
-        return VQAModelOutput(**fields)
+        return VQAModelOutput(**fields, cells=cells)
 
     def question_tokens(
         self, input_ids: Tensor | None, attention_mask: Tensor | None, inputs_embeds: Tensor | None
@@ -229,6 +230,12 @@ class VQAModel(VQAPreTrainedModel):
         return getattr(self.config, "openvqa_padding", False)
 
 
+def _cells(features: Tensor, real: Tensor, whole_image: Any, image_index: Tensor | None) -> Tensor:
+    """Each question's regions, with zeros for padding and for the whole picture."""
+    features, real = (one if image_index is None else one[image_index] for one in (features, real))
+    return torch.where((real & (features != whole_image[:, None]).any(2))[..., None], features, 0)
+
+
 def _largest_box(boxes: Tensor | None, real: Tensor) -> Tensor:
     """What stands for the whole picture when the caller does not say."""
     if boxes is None:
@@ -273,12 +280,12 @@ class VQAForAnswering(VQAPreTrainedModel):
         if any(name.startswith("classifier.") for name in resized):  # a new head, which nothing old describes
             if self.answer_text is not None or config.has_grounder:
                 warnings.warn(
-                    "The new answers have no text vectors, so answer_vectors, answer_prior, answer_mentions and "
-                    "the mix are now off. `model.add_answers(names, processor)` keeps them on.",
+                    f"The new answers have no text vectors, so {', '.join(NEED_TEXT_TOWER)} and the mix are now off. "
+                    "`model.add_answers(names, processor)` keeps them on.",
                     stacklevel=1,
                 )
             self.answer_text = self.mix = self.probe = config.mix = config.probe_shape = None
-            config.answer_vectors = config.answer_prior = config.answer_mentions = config.has_grounder = False
+            config.update(dict.fromkeys((*NEED_TEXT_TOWER, "has_grounder"), False))
 
     def add_answers(self, names: Sequence[str], processor: Any) -> None:
         """Make these answers learnable, in the model and in its processor. New ones follow the known ones."""
@@ -366,7 +373,8 @@ class VQAForAnswering(VQAPreTrainedModel):
         )
         logits = self.classifier(output.pooler_output)
         if self.answer_text is not None:
-            logits = logits + self.answer_text(output.pooler_output, *question, output.whole_image).to(logits.device)
+            matches = self.answer_text(output.pooler_output, *question, output.whole_image, output.cells)
+            logits = logits + matches.to(logits.device)
         if self.mix is not None:
             logits = self._mixed(logits, output, grounded_feats)
         if choice_mask is not None:

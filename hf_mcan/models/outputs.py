@@ -20,6 +20,7 @@ class VQAModelOutput(ModelOutput):
         visual_hidden_states: The same for the regions, (batch, regions, width).
         whole_image: The whole picture's region, (batch, visual_feat_dim), where it is known.
         whole_question: With it, the mean of the word vectors, (batch, word_dim).
+        cells: For `mention_attention`, the other regions, (batch, regions, visual_feat_dim), with zeros elsewhere.
     """
 
     pooler_output: Tensor | None = None
@@ -32,6 +33,7 @@ class VQAModelOutput(ModelOutput):
     visual_hidden_states: tuple[Tensor, ...] | None = None
     whole_image: Tensor | None = None
     whole_question: Tensor | None = None
+    cells: Tensor | None = None
 
 
 @dataclass

@@ -39,6 +39,7 @@ class Backbone:
         parts: The paths of its `blocks`, and of any `norm` and `head` after them, so that the last blocks can be tuned.
         text_tower: The class of a text model whose pooled vectors share a space with the pictures'.
         grounder: A class like `BlipGrounder`, which reads questions against a picture.
+        to_text: From the network: the matrix that takes a patch's state into the text tower's space, if needed.
     """
 
     network: str | type = "AutoModel"
@@ -52,6 +53,7 @@ class Backbone:
     parts: dict[str, str] = field(default_factory=dict)
     text_tower: str | None = None
     grounder: Callable[..., nn.Module] | None = None
+    to_text: Callable[[Any], Tensor] | None = None
 
     @property
     def can_be_tuned_whole(self) -> bool:
@@ -98,12 +100,19 @@ def _call_blip(network: Any, pixel_values: Tensor) -> tuple[Tensor, Tensor | Non
     return call_on_pixels(network.vision_model, pixel_values, interpolate_pos_encoding=True)
 
 
+def _pooling_values(network: Any) -> Tensor:
+    """The value and output projections of the attention that pools the patches, as in MaskCLIP (Zhou et al. 2022)."""
+    attention = network.head.attention
+    return (attention.out_proj.weight @ attention.in_proj_weight.chunk(3)[2]).T
+
+
 _SIGLIP = Backbone(
     "SiglipVisionModel",
     pooled=True,
     interpolates=True,
     preprocessing=_centred,
     parts={"blocks": "encoder.layers", "norm": "post_layernorm", "head": "head"},
+    to_text=_pooling_values,
 )
 _NAFLEX = replace(
     _SIGLIP, network="Siglip2VisionModel", run=_call_on_patches, interpolates=False, preprocessing=_naflex_preprocessing

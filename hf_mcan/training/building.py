@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from ..answering.answerer import Answerer
-from ..features.answer_vectors import answer_vectors, cached_vectors
+from ..features.answer_vectors import answer_vectors, cached_vectors, patch_projection
 from ..features.joining import Questions
 from ..models.answer_text import NEED_TEXT_TOWER
 from ..models.choices import add_answers
@@ -33,7 +33,7 @@ from .recipe import NO_ENCODER, Recipe
 from .tuned_blocks import TunedBlocks
 
 FEATURE_FILES = "ready-made feature files"
-SAMPLED_IMAGES, SAMPLED_QUESTIONS = 1000, 2000
+SAMPLED_IMAGES, SAMPLED_QUESTIONS, SAMPLED_FOR_SCALE = 1000, 2000, 50
 MOST_ANSWERS = 10_000
 
 
@@ -70,11 +70,12 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
 
     model_class = FAMILIES[recipe.model].model_class
     config = model_class.config_class(**recipe.config | settings)
-    vectors = None
+    vectors = to_text = None
     if asked := [name for name in NEED_TEXT_TOWER if getattr(config, name)]:
         if encoder is None or not encoder.has_text_tower:
             raise InputError(f"An encoder with a text tower, such as SigLIP, is needed for {' and '.join(asked)}.")
         vectors = answer_vectors(encoder, answers.names)
+        to_text = patch_projection(encoder, vectors.shape[1]) if config.attends_by_mentions else None
 
     def model_init(training: Questions, blind: bool) -> VQAForAnswering:
         model = model_class(_copied(config, blind))
@@ -90,8 +91,7 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
         if config.standardize_features:
             _standardize(model, torch.from_numpy(np.concatenate([one.features for one in sample])).float())
         if model.answer_text is not None and vectors is not None:
-            wholes = [one.features[-1 if one.whole is None else one.whole] for one in sample]
-            model.answer_text.set_vectors(vectors, torch.from_numpy(np.stack(wholes)))
+            _set_answer_text(model.answer_text, vectors, to_text, sample)
             if mentions := model.answer_text.mentions:
                 texts = thinned(training.columns["question"], SAMPLED_QUESTIONS)
                 inputs = {name: torch.from_numpy(value) for name, value in processor.tokenize(texts).items()}
@@ -101,6 +101,17 @@ def new_model(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None
         return model
 
     return Factory(model_init, processor)
+
+
+def _set_answer_text(answer_text: Any, vectors: Tensor, to_text: Tensor | None, sample: list[Any]) -> None:
+    images = [
+        (torch.tensor(one.features).float(), len(one.features) - 1 if one.whole is None else one.whole)
+        for one in sample
+    ]
+    answer_text.set_vectors(vectors, torch.stack([regions[whole] for regions, whole in images]))
+    if answer_text.attention is not None:
+        cells = [regions[torch.arange(len(regions)) != whole] for regions, whole in thinned(images, SAMPLED_FOR_SCALE)]
+        answer_text.attention.set_projection(to_text, answer_text.vectors, cells)
 
 
 def _add_answers(answers: AnswerList, questions: Questions, recipe: Recipe) -> None:

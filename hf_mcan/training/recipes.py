@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..models.answer_text import NEED_TEXT_TOWER
 from ..processing.grounder import DEFAULT_GROUNDER
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
@@ -97,7 +98,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
     # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
     noise = round(min(1.0, 3 * images / len(questions)), 2)
-    shared |= {"feature_noise": noise, "answer_vectors": True, "answer_prior": True, "answer_mentions": True}
+    shared |= {"feature_noise": noise} | dict.fromkeys(NEED_TEXT_TOWER, True)
     return Recipe(
         SMALL_DATA,
         model,

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import hf_mcan
 from hf_mcan import ImageEncoder, InputError
+from hf_mcan.features.answer_vectors import patch_projection
 from hf_mcan.processing.backbones import BACKBONES
 from hf_mcan.processing.packing import with_packed_weights
 
@@ -128,6 +129,15 @@ def test_blocks_that_are_not_there_are_refused(kind, blocks, message, shapes, tm
     with pytest.raises(InputError, match=message):
         encoder = make_encoder(kind, tmp_path / "encoder")
         hf_mcan.train(shapes / "test.csv", tmp_path / "model", encoder=encoder, settings={"tuned_blocks": blocks})
+
+
+def test_siglips_projection_is_what_its_pooling_attention_does_to_one_patch(encoder):
+    encoder = ImageEncoder.from_name(encoder)
+    attention = encoder.grid_encoder().model.head.attention
+    patches = torch.randn(2, 1, attention.embed_dim)
+    pooled = attention(patches, patches, patches)[0]
+    projected = patches @ patch_projection(encoder, attention.embed_dim)
+    assert_close(projected[0] - projected[1], pooled[0] - pooled[1], atol=2e-3, rtol=0)
 
 
 def test_the_quicker_gelu_beside_int8_layers_is_the_same_function():

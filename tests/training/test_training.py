@@ -231,6 +231,31 @@ def test_mentions_let_a_model_say_whether_it_sees_something_that_it_was_never_as
     assert model(**inputs).logits.argmax(1).tolist() == labels.tolist()
 
 
+def test_mention_attention_reads_the_region_of_a_thing_that_it_was_never_asked_about():
+    things, texts, turn = 20, torch.linalg.qr(torch.randn(32, 32)).Q[:22], torch.linalg.qr(torch.randn(32, 32)).Q
+    sizes = {"visual_feat_dim": 32, "num_labels": 22, "answer_mentions": True, "mention_attention": True}
+    model = hf_mcan.BUTDForVisualQuestionAnswering(hf_mcan.BUTDConfig(vocab_size=22, hidden_size=8, **sizes)).eval()
+    words, regions = torch.arange(1, things + 1)[:, None], texts @ turn.T  # the regions have a space of their own
+    model.answer_text.set_vectors(texts, texts[:things])
+    model.answer_text.mentions.set_answers([*words.tolist(), [], []], words, torch.ones_like(words))
+    model.answer_text.attention.set_projection(turn, texts, [regions])
+
+    def batch(asked):  # the thing has one colour (answer 20 or 21), and the thing beside it has the other
+        asked, labels = asked.repeat(2), torch.tensor([20, 21]).repeat_interleave(len(asked))
+        own, other = regions[asked] + regions[labels], regions[asked.roll(1)] + regions[41 - labels]
+        shown = torch.stack([own, other, torch.ones_like(own)], 1)
+        return {"input_ids": words[asked], "visual_feats": shown, "whole_region": torch.full_like(asked, 2)}, labels
+
+    inputs, labels = batch(torch.arange(12))
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**inputs, labels=torch.eye(22)[labels]).loss.backward()
+        optimizer.step()
+    inputs, labels = batch(torch.arange(12, things))
+    assert (20 + model(**inputs).logits[:, 20:].argmax(1)).tolist() == labels.tolist()
+
+
 def test_glove_starts_the_words(task, tmp_path):
     with gzip.open(glove := tmp_path / "glove.txt.gz", "wt") as file:
         file.write("3 3\nabsent 4 5 6\nwhich . . 9 9 9\nwhich 1 2 3\n")
