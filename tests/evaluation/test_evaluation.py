@@ -12,6 +12,7 @@ from transformers import pipeline
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.models.configuration_vqa import FORMAT_VERSION
 from hf_mcan.models.mix import Mix
 from hf_mcan.training.mixing import Calibration, HeldOut
 
@@ -170,8 +171,8 @@ def test_users_text_stays_text(encoder, picture, table, tmp_path):
         ("model.safetensors", lambda content: content[:-100], "truncated"),
         (
             "config.json",
-            lambda content: content.replace(b'"format_version": 5', b'"format_version": 9'),
-            "version 9.*up to 4",
+            lambda content: content.replace(b'"format_version": %d' % FORMAT_VERSION, b'"format_version": 99'),
+            f"version 99.*up to {FORMAT_VERSION}",
         ),
         (
             "config.json",
