@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +41,7 @@ class Running:
     def wait(self) -> Self:
         with suppress(KeyboardInterrupt):
             while self.thread.is_alive():
-                self.thread.join(0.5)  # on Windows, Ctrl-C cannot end a wait that has no limit
+                time.sleep(0.5)  # a `join` that Ctrl-C interrupts takes the thread for finished
         self.close()
         return self
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
+from fastapi import FastAPI
 from helpers import QUICK, free_port, write_table
 from PIL import Image
 from playwright.sync_api import expect
@@ -159,11 +160,28 @@ def test_running_out_of_memory_is_said(url, picture, monkeypatch):
     assert status == 503 and "Out of memory" in reply["error"]
 
 
-def test_ctrl_c_stops_a_server_where_a_join_cannot_be_interrupted():
+@pytest.mark.parametrize(
+    "interrupt",
+    [lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT), _thread.interrupt_main],
+    ids=["a signal", "as on Windows, where it wakes no wait"],
+)
+def test_ctrl_c_lets_a_request_finish_before_the_servers_files_are_let_go(interrupt):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    server = servers.Running(lambda *_: None, 0)
-    threading.Timer(0.2, _thread.interrupt_main).start()  # as on Windows, it wakes no wait
-    assert not server.wait().thread.is_alive()
+    app, held, events = FastAPI(), ExitStack(), []
+    held.callback(events.append, "let go")
+
+    @app.get("/")
+    def save():
+        time.sleep(0.2)  # until the main thread waits
+        interrupt()
+        time.sleep(1)
+        events.append("saved")
+
+    server = servers.Running(app, 0, held)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(urllib.request.urlopen, server.local_url, timeout=30)
+        server.wait()
+    assert (events, reply.result().status) == (["saved", "let go"], 200)
 
 
 def test_many_callers_each_get_their_own_answer_and_nothing_is_drawn(url, picture, monkeypatch):
