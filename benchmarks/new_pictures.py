@@ -23,6 +23,7 @@ SUBJECTS = ["dog", "table", "woman", "bus", "umbrella"]
 FORMS = ["What color is the {}?", "Is there a {} in the picture?", "Where is the {}?", "What is next to the {}?"]
 QUESTIONS = [form.format(subject) for form in FORMS for subject in SUBJECTS]
 ENCODED_IN_A_TURN = 16
+TURNS_IN_A_ROUND = 5  # of one question: these are short, so a shared machine's slow spells move them most
 
 
 def photographs(folder, count):
@@ -71,7 +72,7 @@ def blip_asker(careful=False):
 
 def pipeline_rows(rounds, encoded_pictures):
     with tempfile.TemporaryDirectory() as name:
-        pictures = photographs(folder := Path(name), max(rounds + 1, encoded_pictures))
+        pictures = photographs(folder := Path(name), max(TURNS_IN_A_ROUND * rounds + 1, encoded_pictures))
         askers = {preset: untrained(folder / preset, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
         for preset in ("fast", "balanced"):
             hf_mcan.export(folder / preset, exported := folder / f"{preset}-onnx", int8=True)
@@ -110,8 +111,8 @@ def pipeline_rows(rounds, encoded_pictures):
             1,
         )
         return [
-            *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), rounds),
-            *against_blip("20 questions on a new picture", QUESTIONS, ["fast", "balanced"], 2),
+            *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), TURNS_IN_A_ROUND * rounds),
+            *against_blip("20 questions on a new picture", QUESTIONS, ["fast", "balanced"], rounds),
             row(f"Encoding {encoded_pictures:,} photographs", encoded, "ours", against="the encoder in fp32"),
             row("From launch to the first answer: runner.py", started, "ours", against="hf-mcan ask"),
         ]
