@@ -208,6 +208,14 @@ def test_answers_that_a_question_mentions_are_found_by_their_tokens(picture, tmp
     assert names == [["Left"], ["traffic light"], ["Left"], [], []]
 
 
+def fit_to(model, inputs, labels):
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**inputs, labels=torch.eye(model.config.num_labels)[labels]).loss.backward()
+        optimizer.step()
+
+
 def test_mentions_let_a_model_say_whether_it_sees_something_that_it_was_never_asked_about():
     things, texts = 20, torch.linalg.qr(torch.randn(32, 32)).Q[:22]
     sizes = {"visual_feat_dim": 32, "num_labels": 22, "answer_mentions": True, "dropout": 0}
@@ -221,12 +229,7 @@ def test_mentions_let_a_model_say_whether_it_sees_something_that_it_was_never_as
         boxes = torch.tensor([0.0, 0, 1, 1]).expand(len(shown), 1, 4)
         return {"input_ids": words[asked.repeat(2)], "visual_feats": texts[shown, None], "visual_pos": boxes}, labels
 
-    inputs, labels = batch(torch.arange(12))
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(60):
-        optimizer.zero_grad()
-        model(**inputs, labels=torch.eye(22)[labels]).loss.backward()
-        optimizer.step()
+    fit_to(model, *batch(torch.arange(12)))
     inputs, labels = batch(torch.arange(12, things))
     assert model(**inputs).logits.argmax(1).tolist() == labels.tolist()
 
@@ -246,12 +249,7 @@ def test_mention_attention_reads_the_region_of_a_thing_that_it_was_never_asked_a
         shown = torch.stack([own, other, torch.ones_like(own)], 1)
         return {"input_ids": words[asked], "visual_feats": shown, "whole_region": torch.full_like(asked, 2)}, labels
 
-    inputs, labels = batch(torch.arange(12))
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(60):
-        optimizer.zero_grad()
-        model(**inputs, labels=torch.eye(22)[labels]).loss.backward()
-        optimizer.step()
+    fit_to(model, *batch(torch.arange(12)))
     inputs, labels = batch(torch.arange(12, things))
     assert (20 + model(**inputs).logits[:, 20:].argmax(1)).tolist() == labels.tolist()
 
