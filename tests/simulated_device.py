@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("sim")
+# Autograd's thread for the device would abort the process by freeing Python's tensors while the interpreter exits.
+torch.autograd.set_multithreading_enabled(False)
 DEVICE, aten = torch.device("sim", 0), torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # their indices may be on the CPU
 WAITING = {aten.nonzero, aten._local_scalar_dense, aten.masked_select, aten.equal}
