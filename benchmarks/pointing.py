@@ -1,7 +1,7 @@
 """Does the heatmap point at the right place? python benchmarks/pointing.py COCO_TABLE NAME=MODEL...
 
 Four photographs make a square, and the model is asked the colour of a thing. The table asks about that thing in one of
-the photographs, and says nothing of it in the other three.
+the photographs, and says nothing of it in the other three. Models with the same NAME are averaged.
 """
 
 import random
@@ -17,7 +17,7 @@ from transformers import pipeline
 import hf_mcan
 
 SQUARES, SIDE = 100, 224
-HEADER = ["Model", "Heatmap's peak is right (%)", "The answer's score", "Hottest fifth hidden", "Random fifth hidden"]
+FIGURES = ["Heatmap's peak is right (%)", "The answer's score", "Hottest fifth hidden", "Random fifth hidden"]
 THINGS = "cat dog horse sheep cow elephant bear zebra giraffe bird bus train plane boat motorcycle truck pizza cake "
 THINGS += "sandwich banana donut toilet bed laptop clock hydrant kite surfboard skateboard umbrella bench vase"
 
@@ -60,10 +60,16 @@ def measure(model, cases):
         ranked = vqa([hidden(square, one) for one in (heat, elsewhere)], question, top_k=None)
         after = [next(one["score"] for one in own if one["answer"] == best["answer"]) for own in ranked]
         results.append([quarter_of(heat) == place, best["score"], *after])
-    return [f"{100 * one:.0f}" for one in np.mean(results, 0)]
+    return 100 * np.mean(results, 0)
+
+
+def summary(runs):
+    right, *scores = (f"{one:.0f}" for one in np.mean(runs, 0))
+    return [f"{right} ({', '.join(f'{run[0]:.0f}' for run in runs)})", *scores]
 
 
 if __name__ == "__main__":
-    cases = list(squares(Path(sys.argv[1])))
-    rows = [[name, *measure(model, cases)] for name, model in (one.split("=") for one in sys.argv[2:])]
-    publish("pointing", HEADER, rows, page="results.md")
+    cases, runs = list(squares(Path(sys.argv[1]))), {}
+    for name, model in (one.split("=") for one in sys.argv[2:]):
+        runs.setdefault(name, []).append(measure(model, cases))
+    publish("pointing", ["Model", *FIGURES], [[name, *summary(own)] for name, own in runs.items()], page="results.md")
