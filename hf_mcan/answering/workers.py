@@ -1,7 +1,10 @@
 """How many processes collate batches for a GPU."""
 
 import multiprocessing
+import os
 import shutil
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,3 +27,13 @@ def worker_count(device: torch.device, first_batch: Callable[[], dict[str, Any]]
     if (count := room // (HELD_BY_EACH * sum(one.nbytes for one in first_batch().values()))) < GPU_WORKERS:
         logger.info(f"{SHARED_MEMORY} has room for {count} loader workers. In Docker, --shm-size gives it more.")
     return min(count, GPU_WORKERS)
+
+
+def _let_collectives_finish() -> None:
+    """After one, gloo's thread asks for the GIL, and Python 3.11 can deadlock a worker forked just then (gh-112275)."""
+    if process_count() > 1:
+        time.sleep(0.02)
+
+
+if CONTEXT and sys.version_info < (3, 12):
+    os.register_at_fork(before=_let_collectives_finish)
