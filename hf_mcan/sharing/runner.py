@@ -4,17 +4,29 @@ It needs onnxruntime, tokenizers, Pillow and NumPy, and reads the export that it
 """
 
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 from tokenizers import Tokenizer
+
+# The headers of files with more than 8 bits a channel.
+DEEP = re.compile(
+    rb"""\x89PNG.{20}\x10                                                # PNG
+    | P[36] (?:(?:\s|\#[^\n]*\n)+\d+){2} (?:\s|\#[^\n]*\n)+ 65535\s      # PPM
+    | \x01\xda.\x02                                                      # SGI
+    | (?:\0\0\0\x0cjP.*?)? \xff\x4f\xff\x51 .{38} [^\0-\x07]             # JPEG 2000
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 class Runner:
@@ -79,14 +91,46 @@ def _tokens(tokenizer: Any, questions: list[str]) -> dict[str, np.ndarray]:
 
 
 def _read(image: Any, least_side: int | None) -> Image.Image:
-    if not isinstance(picture := image, Image.Image):
-        (picture := Image.open(image)).draft(None, (least_side, least_side) if least_side else None)
-    if picture.mode.startswith(("I", "F")):
-        raise ValueError("The runner reads pictures of 8 bits a channel. Convert this one first.")
+    picture = image if isinstance(image, Image.Image) else Image.open(image)
+    if not _is_plain(picture):
+        raise ValueError(
+            "The runner reads single grey or colour pictures of 8 bits a channel. Save this one as an 8-bit PNG first."
+        )
+    if least_side and picture is not image:
+        picture.draft(None, (least_side, least_side))
     picture = ImageOps.exif_transpose(picture)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _is_plain(picture: Image.Image) -> bool:
+    """Pillow drops the low byte of deeper colour, and a TIFF's other bands and pages, without a word."""
+    if picture.mode.startswith(("I", "F")):
+        return False
+    if isinstance(picture, TiffImagePlugin.TiffImageFile):
+        tags = picture.tag_v2
+        bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+        return (
+            not picture.is_animated
+            and bands <= len(picture.getbands())
+            and max(tags.get(TiffImagePlugin.BITSPERSAMPLE, [1])) <= 8
+            and max(tags.get(TiffImagePlugin.SAMPLEFORMAT, [1])) == 1
+            and (bands == 1 or tags.get(TiffImagePlugin.PLANAR_CONFIGURATION, 1) == 1)
+        )
+    return not DEEP.match(_head(picture))
+
+
+def _head(picture: Image.Image) -> bytes:
+    """The start of the file that the picture was opened from, if there is one."""
+    stream = getattr(picture, "fp", None) or getattr(picture, "_fp", None)  # a loaded PNG keeps only `_fp`
+    with suppress(OSError, ValueError):
+        if stream:
+            stream.seek(0)
+            return stream.read(4096)
+    with suppress(OSError), Path(getattr(picture, "filename", "")).open("rb") as file:
+        return file.read(4096)
+    return b""
 
 
 def _pixels(picture: Image.Image, side: int) -> np.ndarray:
