@@ -13,6 +13,10 @@ SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", 
 # What pandas, NumPy and JSON write for a list, a tuple, a set or an object.
 _WRITTEN_OUT = re.compile(r"""\[\s*([-\d\s.,]*|['"{\[].*)\]|\{\s*['"].*\}|\(['"].*,.*\)|(array|tensor)\(.*\)""", re.S)
 _PACKED_SCORES = re.compile(r"([^\W\d][^:=;,|]*[:=] ?(0\.\d+|1\.0+)\s*[;,|]?\s*)+")  # red:0.9;blue:0.3
+_SCORE = r"(?:[01](?:\.\d*)?|\.\d+)"
+_OFA_ANSWER = re.compile(rf"\s*({_SCORE})\|!\+(.+)")  # 0.6|!+dog, with && between several
+# Such as 0.6:dog, dog=0.6 or dog (0.6).
+_SCORED = re.compile(rf"{_SCORE} ?[:=|]+ ?[^\W\d].*|.*\S ?(?:[:=|]+ ?{_SCORE}|[(\[]{_SCORE}[)\]])")
 _ARRAY = re.compile(r"(?:array|tensor)\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*)"""
 TEXT_KEYS, SCORE_KEYS = ("answer", "text", "choices", "answers", "ids", "labels"), ("weights", "scores")
@@ -39,7 +43,11 @@ def as_answers(value: Any, may_be_list: bool) -> tuple[list[str], list | None]:
 
 
 def _unpacked(text: str, may_be_list: bool) -> Any:
-    if ":" in text[:200] and len(text) < 2000 and _PACKED_SCORES.fullmatch(text):
+    if "|!+" in text:
+        scored = [_OFA_ANSWER.fullmatch(part) for part in text.split("&&")]
+        if all(scored):
+            return [{"answer": one[2], "score": one[1]} for one in scored if one]
+    if _has_packed_scores(text):
         raise ValueError(f'the answer {text[:80]!r} has scores packed in it. Write them as {{"red": 0.9}}')
     if not (text[-1:] in ("]", "}", ")") and _WRITTEN_OUT.fullmatch(text) or (may_be_list and text[:1] == "[")):
         return text
@@ -50,6 +58,17 @@ def _unpacked(text: str, may_be_list: bool) -> Any:
             "answers=NAME if it is several"
         )
     return value
+
+
+def _has_packed_scores(text: str) -> bool:
+    if text.startswith(("[", "{")) or len(text) >= 2000:
+        return False
+    if "|!+" in text or (":" in text[:200] and _PACKED_SCORES.fullmatch(text)):
+        return True
+    if not re.search(r"\.\d", text):  # whole numbers alone may be times or ratios
+        return False
+    splits = ([part.strip() for part in text.split(mark) if part.strip()] for mark in ("&&", ";", ",", "|", "\n"))
+    return any(len(parts) > 1 and all(map(_SCORED.fullmatch, parts)) for parts in splits)
 
 
 def _references(value: Any) -> tuple[list[str], list | None]:

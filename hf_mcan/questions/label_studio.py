@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .columns import Columns
+from .nested import is_numbered
 
 VALUE_KEYS = ("text", "choices", "number", "rating")
 
@@ -14,12 +15,14 @@ def is_export(content: list, columns: Columns) -> bool:
 
 
 def tasks(content: list, columns: Columns) -> Iterator[dict]:
-    """A task's data, with a column for each control. If there is only one, it holds the answers, whatever its name."""
+    """A task's data, with a column for each control. A lone control holds the answers, whatever its name."""
     given = [_values(task) for task in content]
     names = list(dict.fromkeys(name for own in given for name in own))
     is_unnamed = len(names) == 1 and not columns.match(names) and "answer" not in columns.chosen
     for task, own in zip(content, given, strict=True):
-        cells = {"answer" if is_unnamed else name: own.get(name, []) for name in names}
+        # `answer1` belongs to `q1`, even if nobody has filled in `answer2`.
+        is_paired = all(map(is_numbered, names)) and "question" not in columns.match(task["data"])
+        cells = {"answer" if is_unnamed and not is_paired else name: own.get(name, []) for name in names}
         yield (
             {"id": task.get("id")}
             | task["data"]

@@ -10,6 +10,10 @@ from .source import Records
 _NUMBERED = re.compile(r"(?:(q|question)|a|answer)(\d\d?)")  # as in Label Studio's template for VQA
 
 
+def is_numbered(name: str) -> bool:
+    return bool(_NUMBERED.fullmatch(name_key(name)))
+
+
 def numbered(row: int, shared: dict, parts: list[dict], columns: Columns) -> Iterator[tuple[int, dict]]:
     """An id that several questions share gets the number of each."""
     ids = columns.match(shared).get("question_id", []) if len(parts) > 1 else []
@@ -47,12 +51,27 @@ def _parts_of(row: int, record: dict, question: str | None, columns: Columns) ->
         lists = {name: cell for name, cell in lists.items() if len(cell) == len(lists[question])}
         parts = [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
     else:
-        pairs: dict[str, dict] = {}
-        for name in (lists := {name: [] for name in record if _NUMBERED.fullmatch(name_key(name))}):
-            is_question, number = _NUMBERED.findall(name_key(name))[0]
-            pairs.setdefault(number, {"question": None, "answer": None})["question" if is_question else "answer"] = (
-                record[name]
-            )
-        parts = [one for one in pairs.values() if one["question"]]
+        lists = {name: [] for name in record if is_numbered(name)}
+        parts = _numbered_pairs(row, record, list(lists), columns)
         lists, parts = (lists, parts) if parts else ({}, [{}])
     return numbered(row, {name: cell for name, cell in record.items() if name not in lists}, parts, columns)
+
+
+def _numbered_pairs(row: int, record: dict, names: list[str], columns: Columns) -> list[dict]:
+    questions = {}
+    answers = {}
+    for name in names:
+        is_question, number = _NUMBERED.findall(name_key(name))[0]
+        if not is_question:
+            answers[number] = record[name]
+        elif record[name]:
+            questions[number] = record[name]
+    unnumbered = columns.match(record).get("answer")
+    if unnumbered and not answers:
+        answer = record[unnumbered[0]]
+        if len(questions) > 1 and answer not in (None, ""):
+            raise ValueError(
+                f"row {row} has {len(questions)} questions and one answer. Number the answer, as answer1 for q1."
+            )
+        answers = dict.fromkeys(questions, answer)
+    return [{"question": question, "answer": answers.get(number)} for number, question in questions.items()]
