@@ -129,6 +129,7 @@ def label(
     server: Annotated[str | None, Option(metavar="URL", help="Send the pictures to this OpenAI-style server.")] = None,
     images: o.Images = None,
     column: o.Column = None,
+    encoding: o.Encoding = None,
     skip_missing: o.SkipMissing = False,
     device: o.Device = "auto",
 ) -> None:
@@ -143,6 +144,7 @@ def review(
     table: Annotated[Path, Argument(metavar="TABLE", help="From `label` or `predict`. It is changed in place.")],
     images: o.Images = None,
     column: o.Column = None,
+    encoding: o.Encoding = None,
     port: o.Port = 7861,
 ) -> None:
     """Accept or correct a table's answers in the browser."""

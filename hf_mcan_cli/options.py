@@ -24,6 +24,9 @@ Column = Annotated[
     list[str] | None,
     Option(metavar="ROLE=NAME", help="Name a column, or give its position. May repeat.", rich_help_panel=DATA),
 ]
+Encoding = Annotated[
+    str | None, Option(help="The code page of a table that is not UTF-8, such as cp1252.", rich_help_panel=DATA)
+]
 FeatureWidth = Annotated[
     int | None, Option(help="A region's width, if .npz files do not show it.", rich_help_panel=DATA)
 ]
@@ -55,6 +58,7 @@ READING = {
     "feature_width": FeatureWidth,
     "layout": _flag(str, DATA, "How DATA is stored, if it cannot be told."),
     "choice_key": _flag(str, DATA, "How an answer names its choice: text, letter, from-0 or from-1."),
+    "encoding": Encoding,
 }
 RUNNING = {"skip_missing": SkipMissing, "device": Device}
 TRAINING = {

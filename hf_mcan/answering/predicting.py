@@ -66,7 +66,7 @@ def predict(
 
     answerer = Answerer.load(model, device)
     answerer.check_output(output, paths_among(expect))
-    checked = partial(_check_ids, format=format, expect=expect)
+    checked = partial(_check_ids, format=format, expect=expect, encoding=data_options.get("encoding"))
     asked, examples = answerer.read(asked_of(data, questions, choices), data_options, checked, output)
     ids, rows = _ids(examples, format), asked.columns["row"]
     id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])
@@ -103,14 +103,14 @@ def _ids(examples: Any, format: str) -> list[Any]:
     return [int(value) for value in ids] if for_vqa and not words else ids
 
 
-def _check_ids(examples: Any, format: str, expect: Any) -> Any:
+def _check_ids(examples: Any, format: str, expect: Any, encoding: str | None) -> Any:
     ids = Counter(map(str, _ids(examples, format)))
     if repeated := [value for value, count in ids.items() if count > 1]:
         raise InputError(f"{len(repeated):,} ids are repeated: {listing(repeated)}.")
     if format == "vqa" and "split" in examples.column_names and set(examples["split"][:]) == {"test-dev2015"}:
         raise InputError("The vqa server wants all of test2015, even for the test-dev phase. Give that questions file.")
     if expect is not None:
-        expected = set(map(str, _ids(load_examples(expect), format)))
+        expected = set(map(str, _ids(load_examples(expect, encoding=encoding), format)))
         for kind, wrong in (("missing", expected - ids.keys()), ("not expected", ids.keys() - expected)):
             if wrong:
                 raise InputError(f"Against {expect}, {len(wrong):,} ids are {kind}: {listing(sorted(wrong))}.")

@@ -45,6 +45,7 @@ class DataOptions(TypedDict, total=False):
     skip_missing: bool
     layout: str | None
     choice_key: str | None
+    encoding: str | None
 
 
 class ExamplesRead(NamedTuple):
@@ -160,7 +161,8 @@ class QuestionReader:
 
     def reading_options(self, group_by: str | None = None) -> dict[str, Any]:
         columns = dict(self.options.get("columns") or {}) | ({"group": group_by} if group_by else {})
-        shared = {name: self.options.get(name) for name in ("images", "annotations", "layout", "choice_key")}
+        names = ("images", "annotations", "layout", "choice_key", "encoding")
+        shared = {name: self.options.get(name) for name in names}
         return shared | {"columns": columns}
 
     def examples(self, data: Any, split: str | None, group_by: str | None = None, with_rows: bool = False) -> Any:

@@ -9,8 +9,9 @@ from xml.dom import minidom
 from zipfile import ZipFile
 
 from ..questions.cells import as_text
-from ..questions.columns import Columns
-from ..questions.tables import Row, decoded, names_in, open_csv
+from ..questions.decoding import codec_of, encoded, read_text
+from ..questions.source import Source
+from ..questions.tables import Row, names_in, open_csv
 from ..questions.workbooks import open_workbook
 from ..support.errors import InputError, need
 from ..support.escaping import spreadsheet_cell
@@ -29,17 +30,21 @@ def _placed(header: list[str], rows: list[Row], edits: Edits, added: list[dict])
     return {line: {place(name): flat(row[name]) or "" for name in row} for line, row in edits.items()}, len(names)
 
 
-def _edit_csv(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:
-    separator, header, found = open_csv(file, columns)
+def _write_like(source: Source, draft: Path, text: str) -> None:
+    draft.write_bytes(encoded(text, codec_of(source.path, source.encoding), source.path))
+
+
+def _edit_csv(source: Source, draft: Path, edits: Edits, added: list[dict]) -> None:
+    separator, header, found = open_csv(source.path, source.columns, source.encoding)
     placed, width = _placed(header, rows := list(found), edits, added)
-    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", file.read_bytes().decode(encoding := decoded(file)[1]))
+    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", read_text(source.path, source.encoding))
     starts = [line - 1 for line, _ in rows]
     texts = {start + 1: "".join(lines[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)}
     top, ending = (
         next(line for line, cells in rows if names_in(cells) == header),
         lines[0][len(lines[0].rstrip("\r\n")) :],
     )
-    cell = re.compile(rf'([\ufeff ]*"(?:[^"]|"")*"|[^{separator}]*)[{separator}]')
+    cell = re.compile(rf'( *"(?:[^"]|"")*"|[^{separator}]*)[{separator}]')
 
     def quoted(text: str) -> str:
         return '"{}"'.format(text.replace('"', '""')) if re.search(f'["\r\n{separator}]', text) else text
@@ -50,12 +55,13 @@ def _edit_csv(file: Path, draft: Path, columns: Columns, edits: Edits, added: li
         for place, text in placed.get(line, {}).items():
             cells[place] = quoted(spreadsheet_cell(text))
         texts[line] = separator.join(cells) + ending
-    draft.write_bytes("".join(texts[line] for line in sorted(texts)).encode(encoding))
+    _write_like(source, draft, "".join(texts[line] for line in sorted(texts)))
 
 
-def _edit_workbook(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:
+def _edit_workbook(source: Source, draft: Path, edits: Edits, added: list[dict]) -> None:
     """In the sheet's XML, since openpyxl would drop charts, pictures and the values of formulas."""
-    part, header, found = open_workbook(file, columns)
+    file = source.path
+    part, header, found = open_workbook(file, source.columns)
     letters, illegal = need("openpyxl.utils", "excel"), need("openpyxl.cell.cell", "excel").ILLEGAL_CHARACTERS_RE
     with ZipFile(file) as old, ZipFile(draft, "w") as new:
         sheet: Any = minidom.parseString(old.read(part))
@@ -91,8 +97,9 @@ def _edit_workbook(file: Path, draft: Path, columns: Columns, edits: Edits, adde
             new.writestr(entry, content)
 
 
-def _edit_json(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:
-    if (text := file.read_text(encoding="utf-8-sig")).lstrip().startswith("["):
+def _edit_json(source: Source, draft: Path, edits: Edits, added: list[dict]) -> None:
+    text = re.sub(r"\r\n?", "\n", read_text(source.path, source.encoding))
+    if text.lstrip().startswith("["):
         records = [record | edits.get(number, {}) for number, record in enumerate(json.loads(text), 1)]
         indent = re.match(r"\s*\[\n([ \t]+)", text)
         lines = [json.dumps(records + added, ensure_ascii=False, indent=indent[1] if indent else None)]
@@ -101,13 +108,13 @@ def _edit_json(file: Path, draft: Path, columns: Columns, edits: Edits, added: l
         for number, cells in edits.items():
             lines[number - 1] = json.dumps(json.loads(lines[number - 1]) | cells, ensure_ascii=False)
         lines += [json.dumps(record, ensure_ascii=False) for record in added]
-    draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    _write_like(source, draft, "\n".join(lines) + "\n")
 
 
-def _edit_parquet(file: Path, draft: Path, columns: Columns, edits: Edits, added: list[dict]) -> None:
+def _edit_parquet(source: Source, draft: Path, edits: Edits, added: list[dict]) -> None:
     import pyarrow.parquet
 
-    old = pyarrow.parquet.read_table(file)
+    old = pyarrow.parquet.read_table(source.path)
     records = [record | edits.get(number, {}) for number, record in enumerate(old.to_pylist(), 1)] + added
     written = {name: cell for cells in [*edits.values(), *added] for name, cell in cells.items()}
     arrays = {}
@@ -120,7 +127,7 @@ def _edit_parquet(file: Path, draft: Path, columns: Columns, edits: Edits, added
     pyarrow.parquet.write_table(pyarrow.table(arrays, metadata=old.schema.metadata), draft)
 
 
-EDITORS: dict[str, Callable[[Path, Path, Columns, Edits, list[dict]], None]] = {
+EDITORS: dict[str, Callable[[Source, Path, Edits, list[dict]], None]] = {
     "csv": _edit_csv,
     "excel": _edit_workbook,
     "json-lines": _edit_json,

@@ -19,6 +19,7 @@ from ..processing.grounder import DEFAULT_GROUNDER
 from ..processing.pictures import read_picture
 from ..questions.asking import asked_of
 from ..questions.cells import SPREADSHEET_ERRORS
+from ..questions.decoding import encoded
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
 from ..questions.rewriting import as_records
@@ -53,6 +54,7 @@ def label(
     server: str | None = None,
     images: Paths = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     skip_missing: bool = False,
     device: Device = AUTO,
 ) -> dict[str, int]:
@@ -67,6 +69,7 @@ def label(
         choices: The choices of the other questions.
         teacher: BLIP-VQA (the default), an image-text-to-text model, a model of ours, or the name of the server's.
         server: The address of a server with the OpenAI chat protocol, to which the pictures are then sent.
+        encoding: The code page of the table and of `output`, if they are not in UTF-8.
     """
     output, device = Path(output), choose_device(device)
     if server and not teacher:
@@ -74,14 +77,14 @@ def label(
     check_table_name(output)
     check_writable(output)
     check_spared([output], [one for one in paths_among(pictures) if one.is_file()])
-    examples = load_examples(asked_of(pictures, questions, choices), images=images, columns=columns)
+    examples = load_examples(asked_of(pictures, questions, choices), images=images, columns=columns, encoding=encoding)
     logger.info(what_was_read(examples))
     if "image" not in examples.column_names:
         raise InputError("The data has image ids and no paths. Say where they are, with --images.")
     name = str(teacher or DEFAULT_GROUNDER)
     journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), name if server else public_names(name)[0])
     with held(output):
-        old = table.rows if (table := _opened(output)) else []
+        old = table.rows if (table := _opened(output, encoding)) else []
         known = {_key(row, output) for row in old}
         new = [_with_marks(row) for row in as_records(examples, output) if _key(row, output) not in known]
         pending: dict[str, list[Asked]] = {}
@@ -98,7 +101,7 @@ def label(
                 f"{error}\nThe answers so far are in {output}. The same command goes on from them."
             ) from error
         finally:
-            rows = _save(table or _opened(output), output, new, journal)
+            rows = _save(table or _opened(output, encoding), output, new, journal, encoding)
         journal.file.unlink(missing_ok=True)
     if pending and not any(journal.cells(picture, one) for picture in readable for one in readable[picture]):
         raise InputError(
@@ -118,8 +121,9 @@ def _local_teacher(name: str, device: torch.device) -> Teacher:
     return make(name, device)
 
 
-def _opened(output: Path) -> Table | None:
-    if (table := Table(output) if output.exists() else None) and "labelled_by" not in table.source.roles:
+def _opened(output: Path, encoding: str | None) -> Table | None:
+    table = Table(output, encoding=encoding) if output.exists() else None
+    if table and "labelled_by" not in table.source.roles:
         raise InputError(f"{output} exists, and `label` did not write it. Choose another name.")
     return table
 
@@ -183,7 +187,7 @@ def _teach(teacher: Teacher, pending: dict[str, list[Asked]], journal: Journal) 
         pool.shutdown(cancel_futures=True)
 
 
-def _save(table: Table | None, output: Path, new: list[dict], journal: Journal) -> list[dict]:
+def _save(table: Table | None, output: Path, new: list[dict], journal: Journal, encoding: str | None) -> list[dict]:
     """Fill the gaps of the table as it is now, since a person may have edited it during the run. Returns its rows."""
     if table:
         table.refresh()
@@ -199,4 +203,6 @@ def _save(table: Table | None, output: Path, new: list[dict], journal: Journal) 
             output.resolve()
         ) as draft:  # and not `own_file`, since no other command may replace a teacher's work
             WRITERS[format_of(output)](draft, rows)
+            if encoding and format_of(output) not in ("xlsx", "parquet"):  # so that the same command can read it
+                draft.write_bytes(encoded(draft.read_bytes().decode(), encoding, output))
     return rows

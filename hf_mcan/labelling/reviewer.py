@@ -168,6 +168,7 @@ def review(
     *,
     images: Paths = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     port: int = 7861,
     block: bool = True,
 ) -> Running:
@@ -181,7 +182,7 @@ def review(
     check_writable(file)
     with ExitStack() as stack:
         stack.enter_context(held(file))
-        work = Review(Table(file, as_paths(images), columns))
+        work = Review(Table(file, as_paths(images), columns, encoding))
         if not (backup := file.with_suffix(f".before-review{file.suffix}")).exists():
             with whole_file(backup, like=file) as draft:
                 shutil.copyfile(file, draft)

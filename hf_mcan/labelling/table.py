@@ -23,8 +23,11 @@ from .editing import EDITORS
 class Table:
     """`rows` are its examples, as of the last `refresh` or `save`."""
 
-    def __init__(self, file: Path, images: Paths = None, columns: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, file: Path, images: Paths = None, columns: Mapping[str, str] | None = None, encoding: str | None = None
+    ) -> None:
         self.file, self.images, self.columns = file, images, Columns(columns)
+        self.encoding = encoding
         self.content: bytes | None = None
         self.refresh()
 
@@ -33,7 +36,7 @@ class Table:
         if (content := self.file.read_bytes()) == self.content:
             return False
         self.content = None
-        examples = load_examples(self.file, images=self.images, columns=self.columns.chosen)
+        examples = load_examples(self.file, images=self.images, columns=self.columns.chosen, encoding=self.encoding)
         self.layout, kind = examples.info.builder_name, getattr(examples.features.get("image"), "dtype", None)
         if self.file != uncompressed(self.file):
             raise InputError(f"{self.file} is changed in place, so unpack it first.")
@@ -50,7 +53,7 @@ class Table:
 
     def _read(self, file: Path) -> list[str | None]:
         """The answers. Notes where each row is."""
-        self.source = Source(file, self.columns)
+        self.source = Source(file, self.columns, encoding=self.encoding)
         with reading(self.file):
             if self.layout == "parquet":  # `datasets` would keep a copy of every draft
                 import pyarrow.parquet
@@ -77,7 +80,8 @@ class Table:
         before, self.content = self.content, None  # so that `refresh` recovers from a failure
         with whole_file(self.file, like=self.file) as draft:
             with reading(self.file):
-                EDITORS[self.layout](self.file, draft, self.columns, edits, [named(row, row) for row in added])
+                source = Source(self.file, self.columns, encoding=self.encoding)
+                EDITORS[self.layout](source, draft, edits, [named(row, row) for row in added])
             answers = self._read(draft)
             if [label_key(one or "") for one in answers] != meant + [_meant(row, None) for row in added]:
                 raise InputError(f"{self.file} would not read back as meant, and is left as it is. Are cells merged?")

@@ -11,6 +11,7 @@ from ..support.errors import InputError, reading
 from ..support.files import Paths, as_paths
 from .chats import turns
 from .columns import Columns
+from .decoding import check_encoding
 from .embedding import PictureFile
 from .image_files import URL, ImageFinder
 from .json_records import read_annotations
@@ -35,6 +36,7 @@ def load_examples(
     split: str | None = None,
     layout: str | None = None,
     choice_key: str | None = None,
+    encoding: str | None = None,
     with_rows: bool = False,
 ) -> "Dataset":
     """Read one source of questions, or a list of them.
@@ -51,6 +53,7 @@ def load_examples(
         layout: The row of `LAYOUTS` to read with. By default, the first that owns the source.
         choice_key: How an answer names one of its choices: `text`, `letter`, `from-0` or `from-1`. By default, the one
             that fits every row.
+        encoding: The code page of text files that are not in UTF-8 or UTF-16, such as `cp1250`.
         with_rows: Add the column `source_row`, which names each example's file and row.
 
     Returns:
@@ -65,9 +68,10 @@ def load_examples(
     sources = list(data) if is_many else [data]
     if not sources:
         raise InputError("No data was given.")
+    check_encoding(encoding)
     with _collector_paused():
-        labels = read_annotations(as_paths(annotations))
-        each = (Source(one, Columns(columns), split, choice_key=choice_key) for one in sources)
+        labels = read_annotations(as_paths(annotations), encoding)
+        each = (Source(one, Columns(columns), split, choice_key=choice_key, encoding=encoding) for one in sources)
         parts = [_load_one(source, layout, as_paths(images), labels, with_rows) for source in each]
         del labels
     if any(isinstance(part.features.get("image"), Image) for part in parts):

@@ -18,7 +18,7 @@ def read_image_folder(source: Source, read: Callable[[Source], Records]) -> Reco
     """Unless the table says otherwise, a picture's split is the first of its folders that is named like one."""
     found = []
     for file in metadata_files(source):
-        for row, record in read(Source(file, source.columns)):
+        for row, record in read(Source(file, source.columns, encoding=source.encoding)):
             [column, *_] = source.columns.match(record).get("image") or [""]
             path = file.parent.relative_to(source.path) / str(record.get(column) or "")
             record |= {column: path.as_posix()} if record.get(column) else {}

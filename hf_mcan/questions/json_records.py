@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..support.errors import InputError, json_problem, listing, reading
-from ..support.files import opened, read_json
 from .answers import normalize_answer
 from .columns import Columns
+from .decoding import open_text, read_text
 from .splits import USUAL_SPLITS
 from .tables import Numbered
 
@@ -32,9 +32,9 @@ def _number(text: str) -> str:
 _AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": _number, "object_hook": _slim}
 
 
-def read_json_lines(file: Path) -> Iterator[Numbered]:
+def read_json_lines(file: Path, encoding: str | None) -> Iterator[Numbered]:
     decoder = json.JSONDecoder(**_AS_TEXT)
-    with opened(file, "rt", encoding="utf-8-sig") as lines:
+    with open_text(file, encoding) as lines:
         for number, line in enumerate(lines, 1):
             if line.strip():
                 try:
@@ -45,13 +45,14 @@ def read_json_lines(file: Path) -> Iterator[Numbered]:
                     ) from error
 
 
-def read_any_json(file: Path) -> Any:
+def read_any_json(file: Path, encoding: str | None) -> Any:
     try:
-        return read_json(file, **_AS_TEXT)
+        return json.loads(read_text(file, encoding), **_AS_TEXT)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise
-        return [record for _, record in read_json_lines(file)]  # `Dataset.to_json` writes lines, whatever the name
+        # `Dataset.to_json` writes lines, whatever the name.
+        return [record for _, record in read_json_lines(file, encoding)]
 
 
 def is_visual_genome(content: list) -> bool:
@@ -132,12 +133,12 @@ def is_one_record(content: dict) -> bool:
     return "annotations" not in content and any(isinstance(value, str) for value in content.values())
 
 
-def read_annotations(files: list[Path]) -> dict[tuple[str, str | None], dict]:
+def read_annotations(files: list[Path], encoding: str | None) -> dict[tuple[str, str | None], dict]:
     """VQA annotations by question id and image id. Visual Genome's question ids also occur in VQA."""
     annotations: dict[tuple[str, str | None], dict] = {}
     for file in files:
         with reading(file):
-            content = read_json(file, **_AS_TEXT)
+            content = json.loads(read_text(file, encoding), **_AS_TEXT)
             if isinstance(content, dict) and "annotations" not in content:
                 raise InputError(f"{file} has no 'annotations'; its keys are {listing(content)}.")
             for record in content["annotations"] if isinstance(content, dict) else content:

@@ -39,7 +39,7 @@ def _ends_in(*suffixes: str) -> Callable[[Source], bool]:
 
 def _json(kind: type, owns: Callable[[Any, Columns], bool], records: Callable[[Any, Columns], Iterable]) -> Layout:
     def read(source: Source) -> Records:
-        content = json_records.read_any_json(source.path) if source.json is None else source.json
+        content = json_records.read_any_json(source.path, source.encoding) if source.json is None else source.json
         if not isinstance(content, kind):
             raise InputError(
                 f"{source.name} is not in that layout, which is one JSON {'list' if kind is list else 'object'}."
@@ -74,18 +74,24 @@ def _plain_records(source: Source) -> Records:
     return next(owners, LAYOUTS["records"]).read(source)
 
 
+def _json_lines(source: Source) -> Records:
+    return json_records.read_json_lines(source.path, source.encoding)
+
+
 def _holds_conversations(source: Source) -> bool:
     if source.suffix in JSON_LINES:
-        return any(is_chat(record) for _, record in islice(json_records.read_json_lines(source.path), 1))
+        return any(is_chat(record) for _, record in islice(_json_lines(source), 1))
     return any(map(is_chat, source.json[:1] if isinstance(source.json, list) else [source.json]))
 
 
 LAYOUTS: dict[str, Layout] = {
     "in-memory": Layout(lambda source: not source.is_path, read_in_memory),
-    "csv": Layout(_ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns)),
+    "csv": Layout(
+        _ends_in(".csv", ".tsv", ".txt"), lambda source: read_csv(source.path, source.columns, source.encoding)
+    ),
     "excel": Layout(_ends_in(".xlsx"), lambda source: read_workbook(source.path, source.columns)),
     "conversations": Layout(_holds_conversations, _plain_records),
-    "json-lines": Layout(_ends_in(*JSON_LINES), lambda source: json_records.read_json_lines(source.path)),
+    "json-lines": Layout(_ends_in(*JSON_LINES), _json_lines),
     "visual-genome": _benchmark(list, json_records.is_visual_genome, json_records.visual_genome),
     "label-studio": _json(list, label_studio.is_export, label_studio.tasks),
     "records": _benchmark(list, lambda content: True, lambda content: content),

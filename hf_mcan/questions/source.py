@@ -30,6 +30,7 @@ class Source:
         split: The split that was asked for. A layout that picks it out sets this to None.
         pictures: Set by a layout whose pictures are embedded: a `Dataset` with the column `image`.
         choice_key: How the keys of multiple choice are read: as the user said, or as was found.
+        encoding: Of a text file that is not in UTF-8 or UTF-16.
         roles, rows: Once it has been read, the column of each role and the number of each example's row.
     """
 
@@ -38,6 +39,7 @@ class Source:
     split: str | None = None
     pictures: Any = None
     choice_key: str | None = None
+    encoding: str | None = None
     roles: dict[str, str] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)
 
@@ -68,4 +70,4 @@ class Source:
     @cached_property
     def json(self) -> Any:
         """What a `.json` file holds, parsed once however many layouts look at it. None for any other source."""
-        return read_any_json(self.path) if self.suffix == ".json" else None
+        return read_any_json(self.path, self.encoding) if self.suffix == ".json" else None

@@ -4,22 +4,17 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from ..support.errors import InputError, listing
 from ..support.escaping import without_guard
-from ..support.files import opened
-from ..support.runtime import logger
 from .columns import Columns, name_key
+from .decoding import read_text
 
 SEPARATORS = "\t|;,"  # the less likely one is inside a text, the earlier it comes
 UNQUOTED = "\t|"  # many programs write these tables with no quoting at all
 HEADER_SEARCH_ROWS = 50
-EXCELS_ENCODINGS = ["utf_16", "cp1252"]  # on a few rows, any more would be guesses
 LONGEST_CELL = 2**31 - 1
 
 # A record, or a row's cells, with the number of its line or row for messages.
@@ -27,28 +22,15 @@ Numbered = tuple[int, dict]
 Row = tuple[int, list[str]]
 
 
-def read_csv(file: Path, columns: Columns) -> Iterator[Numbered]:
-    _, header, rows = open_csv(file, columns)
+def read_csv(file: Path, columns: Columns, encoding: str | None) -> Iterator[Numbered]:
+    _, header, rows = open_csv(file, columns, encoding)
     return records(file, rows, header, columns, every_cell=True)
 
 
-def decoded(file: Path) -> tuple[str, str]:
-    """The text and its encoding."""
-    with opened(file) as stream, suppress(UnicodeDecodeError):  # `from_bytes` takes some valid UTF-8 for cp1252
-        return (content := stream.read()).decode("utf-8-sig"), "utf_8"
-    if (text := from_bytes(content, cp_isolation=EXCELS_ENCODINGS).best()) is None:
-        raise InputError(f"{file} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
-    return str(text), text.encoding
-
-
-def open_csv(file: Path, columns: Columns) -> tuple[str, list[str], Iterator[Row]]:
+def open_csv(file: Path, columns: Columns, encoding: str | None) -> tuple[str, list[str], Iterator[Row]]:
     """The separator, the header, and every row of the file."""
     csv.field_size_limit(LONGEST_CELL)  # a cell may hold a picture
-    text, encoding = decoded(file)
-    lines = list(io.StringIO(text, newline=None))
-    if encoding == "cp1252":
-        sample = next((line.strip()[:200] for line in lines if not line.isascii()), "")
-        logger.warning(f"{file} is read as Windows-1252: {sample!r}. If a letter is wrong, save it as UTF-8.")
+    lines = list(io.StringIO(read_text(file, encoding), newline=None))
     for separator in SEPARATORS:
         start = [
             next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -145,6 +145,21 @@ def test_a_csv_keeps_its_dialect_mode_and_links(teacher, pictures, link, tmp_pat
     assert {stat.S_IMODE(file.stat().st_mode) for file in (real, tmp_path / "a.before-review.csv")} == {0o600}
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_table_stays_in_its_code_page(teacher, pictures, name, cli, tmp_path):
+    (tmp_path / "asked.csv").write_bytes("image;question\npictures/0.png;Jaki to kształt?\n".encode("cp1250"))
+    table = tmp_path / name
+    teacher.reply = "koło"
+    for _ in range(2):
+        assert cli(f"label asked.csv -o {name} --encoding cp1250")[0] == 0
+    with reviewing(table, encoding="cp1250") as step:
+        assert "cannot hold '円' in cp1250" in str(step(step(), answer="円").values())
+        step(step(), answer="żółty")
+    assert "żółty".encode("cp1250") in table.read_bytes()
+    [row] = load_examples(table, encoding="cp1250")
+    assert (row["question"], row["answer"]) == ("Jaki to kształt?", "żółty")
+
+
 @pytest.fixture
 def workbook(pictures, tmp_path):
     (notes := (book := openpyxl.Workbook()).active).append([1, "=A1+1"])

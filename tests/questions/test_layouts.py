@@ -107,7 +107,9 @@ def saved(tmp_path, text, name="a.csv"):
         *((name, {}, {"answer": ["red", "blue"]}) for name in ("other-machine.csv", "picture-in-message.json")),
         *((name, {}, {"answer": ["red", "blue"]}) for name in ("messages-and-images.parquet", "labelling-tool.json")),
         ("packed.jsonl.gz", {}, {"answer": ["red", "blue"]}),
-        *((name, {}, {"question": CAFE}) for name in ("excel-windows.csv", "excel-unicode.txt")),
+        ("excel-unicode.txt", {}, {"question": CAFE}),
+        ("excel-windows.csv", {"encoding": "cp1252"}, {"question": CAFE}),
+        ("excel-polish.csv", {"encoding": "cp1250"}, {"answer": ["żółty"]}),
     ],
 )
 def test_tables_as_people_saved_them(real_data, trained, name, options, expected):
