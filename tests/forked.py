@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 import hf_mcan
-from hf_mcan.features import store
+from hf_mcan.features import shards, store
 
 # Forked from a server that has done the slow imports, so that a kill lands in our code and not in an import.
 processes = multiprocessing.get_context("forkserver")
@@ -27,8 +27,8 @@ class Ending(NamedTuple):
 def call(name, options, parent, largest_file, memory, kill_at_shard):
     store.SHARD_BYTES = 1000
     if kill_at_shard:  # with that shard written, but not yet under its name
-        saves, save = itertools.count(1), store.save_file
-        store.save_file = lambda *shard: (
+        saves, save = itertools.count(1), shards.save_file
+        shards.save_file = lambda *shard: (
             save(*shard) or next(saves) < kill_at_shard or signal.raise_signal(signal.SIGKILL)
         )
     if largest_file:  # writes past this size fail, as they do on a full disk

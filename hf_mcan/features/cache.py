@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from huggingface_hub import constants
 
 from ..models.onednn import fast_linear_layers
 from ..processing.encoder import HALF, ImageEncoder
-from ..processing.picture_formats import FORMATS
+from ..processing.picture_formats import format_of
 from ..support.files import StrPath
 from ..support.runtime import agreed, my_share, progress, wait_for_everyone
 from .store import Origin, Store, write_header
@@ -32,10 +33,22 @@ def cache_for(identity: str, kind: type[Kind], maker: ImageEncoder | None = None
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
     folder = cache_folder(identity, maker)
     try:
-        return kind.create(folder, identity, mend=True)
+        store = kind.create(folder, identity, mend=True)
     except ValueError:  # the header is damaged or gone, and the folder's name says what it was
         write_header(folder, identity)
-        return kind(folder, mend=True)
+        store = kind(folder, mend=True)
+    _keep_private(folder)
+    return store
+
+
+def _keep_private(folder: Path) -> None:
+    """The cache is made from the user's pictures and questions. New shards take their mode from the header."""
+    stores = [one for one in folder.parent.iterdir() if re.fullmatch("[0-9a-f]{32}", one.name)]
+    for path in [*stores, *folder.iterdir()]:
+        with suppress(OSError):  # it is read-only, another user's, or just gone
+            mode = path.stat().st_mode
+            if mode & 0o077:
+                path.chmod(mode & 0o700)
 
 
 def digest_of(content: bytes) -> str:
@@ -50,10 +63,8 @@ def hashes_of(texts: Iterable[str]) -> np.ndarray:
 def file_digest(picture: StrPath | bytes) -> str:
     """Of a picture's bytes, with the revision of their format's reader."""
     with io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).open("rb") as stream:
-        head = stream.read(256)
-        stream.seek(0)
-        revisions = [kind.revision for kind in FORMATS.values() if head.startswith(kind.marks, kind.start)]
-        return "".join([hashlib.file_digest(stream, "sha256").hexdigest()[:32], *revisions])
+        kind = format_of(stream)
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:32] + (kind.revision if kind else "")
 
 
 def content_of(digest: str) -> str:

@@ -101,8 +101,15 @@ def cache_thumbnails(sources: Mapping[str, Any]) -> dict[str, str]:
     """As `unreadable`, for pictures under their digests. One that has a thumbnail is not read again."""
     cache = thumbnail_cache()
     names = dict(zip(sources, map(str, hashes_of(map(content_of, sources)).tolist()), strict=True))
-    pending = {key: sources[key] for key in agreed([key for key in sources if names[key] not in cache])}
-    return unreadable(pending, lambda found: cache.add((names[key], one, None) for key, one in found))
+    # A thumbnail is found by its picture's content. A revised reader's is also kept under the whole digest, which
+    # tells it from one that an earlier reader made.
+    labels = {key: [name] if content_of(key) == key else [name, key] for key, name in names.items()}
+    missing = agreed([key for key in sources if not all(label in cache for label in labels[key])])
+
+    def keep(found: Iterable[tuple[str, np.ndarray]]) -> None:
+        cache.add((label, one, None) for key, one in found for label in labels[key])
+
+    return unreadable({key: sources[key] for key in missing}, keep)
 
 
 def encode_into(

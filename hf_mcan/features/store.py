@@ -4,25 +4,22 @@ A shard appears whole or not at all, and lists its own contents, so there is no 
 need no lock. Where shards hold the same key, the newest wins.
 """
 
-import json
-import os
+import hashlib
 import time
-import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
 
 from ..processing.regions import Regions
 from ..support.errors import InputError, reading
-from ..support.files import StrPath, read_json, whole_file, write_json
+from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import holds_files
 from ..support.runtime import logger
+from . import shards
+from .shards import Entry
 
 FORMAT_VERSION = 1
 HEADER = "store.json"
@@ -39,26 +36,8 @@ class Origin(NamedTuple):
     path: str | None = None
 
 
-class Entry(NamedTuple):
-    shard: str
-    start: int
-    stop: int
-    has_boxes: bool
-    grid: list[int] | None
-    digest: str | None
-    path: str | None = None
-    whole: int | None = None
-
-
-@lru_cache(maxsize=4096)
-def _open_shard(file: str, process: int) -> tuple[Any, Any]:
-    """Handles are kept for each process and outside the store, which stays picklable and safe to fork."""
-    shard = safe_open(file, framework="numpy")
-    return shard.get_slice("features"), shard.get_slice("boxes")
-
-
 class Store(Mapping[str, Item]):
-    """A lazy mapping. With `mend`, for a writer that can make its items again, a damaged shard is removed."""
+    """A lazy mapping. With `mend`, for a writer that can make its items again, whatever is damaged is removed."""
 
     def __init__(self, folder: StrPath, mend: bool = False) -> None:
         self.folder, self.mend = Path(folder).absolute(), mend
@@ -107,30 +86,50 @@ class Store(Mapping[str, Item]):
 
     def _entries_in(self, file: Path) -> dict[str, Entry]:
         with reading(file):
-            try:
-                with safe_open(file, framework="numpy") as shard:
-                    metadata = shard.metadata()
-            except (SafetensorError, FileNotFoundError):  # another process may just have removed it
-                if not self.mend:
-                    raise
-                logger.warning(f"{file} is damaged. What it held will be made again.")
-                file.unlink(missing_ok=True)
-                return {}
-            details = json.loads(metadata.get("details", "{}"))
-            rows = json.loads(metadata["entries"])
-            return {key: Entry(str(file), *fields, *details.get(key, ())) for key, *fields in rows}
+            return self._mended(file) if self.mend else shards.entries_of(file)
+
+    def _mended(self, file: Path) -> dict[str, Entry]:
+        try:
+            entries = shards.entries_of(file)
+            damaged = shards.damaged_keys(file, entries, self._is_encoded)
+        except FileNotFoundError:  # another process has just removed it
+            return {}
+        except shards.DAMAGE:
+            logger.warning(f"{file} is damaged. What it held will be made again.")
+            file.unlink(missing_ok=True)
+            return {}
+        if damaged:
+            logger.warning(f"{file} is damaged. {len(damaged):,} of its {len(entries):,} items will be made again.")
+            shards.drop(file, entries, damaged, like=self.folder / HEADER)
+        return {key: entry for key, entry in entries.items() if key not in damaged}
+
+    @property
+    def _is_encoded(self) -> bool:
+        return self.identity is not None
+
+    def _name(self, key: str) -> str:
+        """What a new shard lists the key as."""
+        return key
+
+    def _listed(self, key: str) -> str:
+        """A shard of an earlier release lists the key itself."""
+        name = self._name(key)
+        return name if name in self.entries else key
 
     def _read(self, key: str) -> Regions:
-        entry = self.entries[key]
-        features, boxes = _open_shard(entry.shard, os.getpid())
-        rows = slice(entry.start, entry.stop)
+        entry = self.entries[self._listed(key)]
+        features, boxes = shards.rows_of(entry)
+        if not shards.is_sound(entry, features, boxes, self._is_encoded):
+            shards.mark_unchecked(Path(entry.shard))
+            advice = "Run the command again" if self.mend else "Run `hf-mcan extract` again"
+            raise InputError(f"{entry.shard} is damaged. {advice}, and what was lost will be made again.")
         grid = (entry.grid[0], entry.grid[1]) if entry.grid else None
-        if entry.start == entry.stop:  # safetensors cannot take an empty slice
-            return Regions(np.zeros((0, features.get_shape()[1]), np.float16), np.zeros((0, 4)), grid, self.identity)
-        return Regions(features[rows], boxes[rows] if entry.has_boxes else None, grid, self.identity, entry.whole)
+        if not len(features):
+            return Regions(features, boxes, grid, self.identity)
+        return Regions(features, boxes if entry.has_boxes else None, grid, self.identity, entry.whole)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.entries
+        return isinstance(key, str) and self._listed(key) in self.entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -151,7 +150,7 @@ class Store(Mapping[str, Item]):
                 raise InputError(f"{key} has features of width {rows.shape[1]}, and the store's are {width} wide.")
             if not np.isfinite(rows).all():
                 raise InputError(f"The features of {key} are not finite, or are beyond fp16's ±65,504.")
-            pending.append((key, replace(regions, features=rows), origin or Origin()))
+            pending.append((self._name(key), replace(regions, features=rows), origin or Origin()))
             size += rows.nbytes
             if size > SHARD_BYTES or time.monotonic() - started > SHARD_SECONDS:
                 self._write_shard(pending)
@@ -162,9 +161,11 @@ class Store(Mapping[str, Item]):
 
     def remove(self, keys: Collection[str]) -> None:
         """Only the shards' lists change, so no row moves under another reader."""
+        names = {*keys, *map(self._name, keys)}
         for file in self._shards():
-            if (entries := self._entries_in(file)).keys() & keys:
-                _save_shard(file, load_file(file), {key: entry for key, entry in entries.items() if key not in keys})
+            entries = self._entries_in(file)
+            if entries.keys() & names:
+                shards.drop(file, entries, names, like=self.folder / HEADER)
         self.refresh()
 
     def _write_shard(self, items: list[tuple[str, Regions, Origin]]) -> None:
@@ -175,21 +176,15 @@ class Store(Mapping[str, Item]):
             stop = start + len(one.features)
             if has_boxes := one.boxes is not None:
                 boxes[start:stop] = one.boxes
-            entries[key] = Entry("", start, stop, has_boxes, list(one.grid) if one.grid else None, *origin, one.whole)
+            grid = list(one.grid) if one.grid else None
+            checksum = shards.checksum_of(features[start:stop], boxes[start:stop])
+            entries[key] = Entry("", start, stop, has_boxes, grid, *origin, one.whole, checksum)
             start = stop
-        file = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.safetensors"
-        _save_shard(file, {"features": np.ascontiguousarray(features), "boxes": boxes}, entries)
+        shards.write(self.folder, np.ascontiguousarray(features), boxes, entries, like=self.folder / HEADER)
 
 
 def write_header(folder: Path, identity: str | None, **facts: Any) -> None:
     write_json(folder / HEADER, {"format_version": FORMAT_VERSION, "identity": identity, "encoder": None} | facts)
-
-
-def _save_shard(file: Path, tensors: dict[str, np.ndarray], entries: dict[str, Entry]) -> None:
-    rows = [[key, one.start, one.stop, one.has_boxes, one.grid, one.digest] for key, one in entries.items()]
-    details = {key: [one.path, one.whole] for key, one in entries.items() if (one.path, one.whole) != (None, None)}
-    with whole_file(file) as draft:
-        save_file(tensors, draft, {"entries": json.dumps(rows), "details": json.dumps(details)})
 
 
 class FeatureStore(Store[Regions]):
@@ -200,7 +195,13 @@ class FeatureStore(Store[Regions]):
 
 
 class ArrayStore(Store[np.ndarray]):
-    """(rows, width) arrays, such as a question's states."""
+    """(rows, width) arrays, such as a question's states.
+
+    A key may hold a question, so only its hash is saved, and iterating gives those hashes.
+    """
+
+    def _name(self, key: str) -> str:
+        return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
 
     def __getitem__(self, key: str) -> np.ndarray:
         return self._read(key).features

@@ -1,20 +1,24 @@
-"""Pictures that Pillow cannot open by itself. Each needs an extra."""
+"""Pictures that Pillow cannot open by itself, or of which it would silently drop a part."""
 
 import importlib
-from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
 from .errors import InputError
+from .pixel_values import check_bands, check_size, from_bands
+from .tiff import is_plain_page, needs_tifffile, read_tiff
 
-MAX_PIXELS = 120_000_000
-
-
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise InputError(f"it has {width:,} x {height:,} pixels; the limit is {MAX_PIXELS:,}")
+HEAD_BYTES = 4096
 
 
 def _dicom(pydicom: Any, stream: BinaryIO) -> Image.Image:
@@ -58,35 +62,124 @@ def _heic(heif: Any, stream: BinaryIO) -> Image.Image:
     return picture.to_pillow()
 
 
+def _png(imagecodecs: ModuleType, stream: BinaryIO) -> Image.Image:
+    shallow = Image.open(stream)
+    check_size(*shallow.size)
+    orientation = shallow.getexif().get(ExifTags.Base.Orientation, 1)
+    stream.seek(0)
+    values = imagecodecs.png_decode(stream.read())
+    picture = from_bands(values, has_alpha=values.shape[2] in (2, 4))
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return picture
+
+
+def _jpeg_2000(imagecodecs: ModuleType, stream: BinaryIO) -> Image.Image:
+    content = stream.read()
+    bands = content[content.index(b"\xff\x4f\xff\x51") + 41]
+    has_alpha = bands in (2, 4)
+    check_bands(bands, has_alpha)
+    check_size(*Image.open(stream).size)
+    return from_bands(imagecodecs.jpeg2k_decode(content, planar=False), has_alpha)
+
+
+def _ppm(numpy: ModuleType, stream: BinaryIO) -> Image.Image:
+    """After its header, the file is a bare array."""
+    shallow = Image.open(stream)
+    check_size(*shallow.size)
+    stream.seek(shallow.tile[0].offset)
+    values = numpy.frombuffer(stream.read(), ">u2", 3 * shallow.height * shallow.width)
+    return from_bands(values.reshape(shallow.height, shallow.width, 3))
+
+
+def _refuse(module: ModuleType, stream: BinaryIO) -> Image.Image:
+    raise InputError("it has 16 bits a channel in a format of which only 8 can be read. Save it as a PNG or a TIFF")
+
+
+def _starts_with(pattern: bytes) -> Callable[[bytes, BinaryIO], bool]:
+    compiled = re.compile(pattern, re.DOTALL)
+    return lambda head, stream: bool(compiled.match(head))
+
+
 class Format(NamedTuple):
-    start: int
-    marks: tuple[bytes, ...]
+    name: str
+    owns: Callable[[bytes, BinaryIO], bool]  # given the file's first bytes, and the file
     module: str
-    extra: str
-    read: Callable[[Any, BinaryIO], Image.Image]
+    read: Callable[[ModuleType, BinaryIO], Image.Image]
     revision: str = ""  # ends its pictures' digests. Change it when `read` changes, so that they are encoded again.
+    extra: str | None = None
 
 
-FORMATS = {
-    "DICOM": Format(128, (b"DICM",), "pydicom", "dicom", _dicom, "+dicom2"),
-    "HEIC": Format(4, (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"), "pi_heif", "heic", _heic),
-}
+_GAP = rb"(?:\s|#[^\n]*\n)+"
+_PPM_OF_16_BITS = (_GAP + rb"\d+") * 2 + _GAP + rb"65535\s"
+_DEEP_JPEG_2000 = rb"(?:\0\0\0\x0cjP.*?)?\xff\x4f\xff\x51.{37}[^\x01][^\0-\x07]"  # several bands of over 8 bits
+# The first that owns a file reads it. A DICOM file may begin as a TIFF does.
+FORMATS = [
+    Format("DICOM", _starts_with(rb".{128}DICM"), "pydicom", _dicom, "+dicom2", "dicom"),
+    Format("HEIC", _starts_with(rb"(?!.{0,36}avif).{4}ftyp(?:hei|hev|mif1|msf1)"), "pi_heif", _heic, extra="heic"),
+    Format("TIFF", needs_tifffile, "tifffile", read_tiff, "+tiff2"),
+    Format("16-bit PNG", _starts_with(rb"\x89PNG.{20}\x10[^\0]"), "imagecodecs", _png, "+png2"),
+    Format("JPEG 2000", _starts_with(_DEEP_JPEG_2000), "imagecodecs", _jpeg_2000, "+jp2"),
+    Format("16-bit PPM", _starts_with(b"P6" + _PPM_OF_16_BITS), "numpy", _ppm, "+ppm2"),
+    Format("16-bit", _starts_with(rb"\x01\xda.\x02|P3" + _PPM_OF_16_BITS), "PIL", _refuse, "+refused"),  # SGI, text PPM
+]
+
+
+def format_of(stream: BinaryIO) -> Format | None:
+    """None for a file that is left to Pillow. The stream is left at its start."""
+    stream.seek(0)
+    head = stream.read(HEAD_BYTES)
+    found = next((kind for kind in FORMATS if kind.owns(head, stream)), None)
+    stream.seek(0)
+    return found
 
 
 def open_picture(stream: BinaryIO) -> Image.Image:
-    """These are asked first, since a DICOM file may begin as a TIFF does."""
-    head = stream.read(256)
-    stream.seek(0)
-    for name, kind in FORMATS.items():
-        if head.startswith(kind.marks, kind.start) and b"avif" not in head[:40]:
-            try:
-                return kind.read(importlib.import_module(kind.module), stream)
-            except ImportError as error:
-                raise InputError(
-                    f"it is a {name} file, which needs the '{kind.extra}' extra: pip install '.[{kind.extra}]'"
-                ) from error
-            except InputError:
-                raise
-            except Exception as error:  # each library has errors of its own for a damaged file
-                raise InputError(f"it is a {name} file that cannot be decoded: {error}") from error
-    return Image.open(stream)
+    kind = format_of(stream)
+    if kind is None:
+        return Image.open(stream)
+    try:
+        return kind.read(importlib.import_module(kind.module), stream)
+    except ImportError as error:
+        needed = f"the '{kind.extra}' extra" if kind.extra else kind.module
+        package = f"'.[{kind.extra}]'" if kind.extra else kind.module
+        raise InputError(f"it is a {kind.name} file, which needs {needed}: pip install {package}") from error
+    except (InputError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise InputError(f"it is a {kind.name} file that cannot be decoded: {error}") from error
+
+
+def in_full(picture: Image.Image) -> Image.Image:
+    """A picture that Pillow has opened, read again from its file if Pillow drops a part of that file."""
+    if picture.format not in ("PNG", "TIFF", "JPEG2000", "PPM", "SGI"):
+        return picture
+    is_partial_tiff = isinstance(picture, TiffImageFile) and not is_plain_page(picture.tag_v2)
+    if picture.tell() > 0 and not is_partial_tiff:  # the caller has chosen a page
+        return picture
+    with _file_of(picture) as stream:
+        if format_of(stream):
+            whole = open_picture(stream)
+            is_unread = bool(getattr(picture, "tile", None)) and picture.tell() == 0
+            if is_unread or Image.open(stream).tobytes() == picture.tobytes():
+                return whole
+        elif not is_partial_tiff:
+            return picture
+    raise InputError(
+        f"Pillow reads only a part of this {picture.format} file, and the picture has been changed or its file closed "
+        "since. Give the file's path or bytes"
+    )
+
+
+@contextmanager
+def _file_of(picture: Image.Image) -> Iterator[BinaryIO]:
+    """It is empty if the file is gone."""
+    # Once a PNG or a TIFF is loaded, as `datasets` gives it, only `_fp` still holds its bytes.
+    stream = getattr(picture, "fp", None) or getattr(picture, "_fp", None)
+    file = Path(os.fsdecode(getattr(picture, "filename", "")))
+    if isinstance(stream, io.IOBase) and not stream.closed:
+        yield cast(BinaryIO, stream)
+    elif file.is_file():
+        with file.open("rb") as reopened:
+            yield reopened
+    else:
+        yield io.BytesIO()

@@ -13,9 +13,10 @@ from huggingface_hub import get_session
 from PIL import Image, ImageOps
 
 from .errors import InputError
-from .picture_formats import MAX_PIXELS, check_size, open_picture
+from .picture_formats import in_full, open_picture
+from .pixel_values import MAX_PIXELS, check_size, from_bands
+from .tiff import TIFF_MARKS
 
-SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 BASE64 = re.compile(r"(data:[^,]{0,100};base64,)?([A-Za-z0-9+/\r\n]{32,})={0,2}\s*")
 LONGEST_PATH = 4096
 
@@ -28,6 +29,8 @@ def read_picture(source: Any, timeout: float | None = None, least_side: int | No
     if isinstance(source, str) and (content := decoded_picture(source)) is not None:
         source = content
     name = str(source)[:300] if isinstance(source, str | os.PathLike) else "in memory"
+    if isinstance(source, Image.Image):
+        name = getattr(source, "filename", "") or name
     if isinstance(source, dict):  # an undecoded image of a data set
         return read_picture(source.get("bytes") or source.get("path"), timeout, least_side)
     if isinstance(source, str) and source.startswith(("http://", "https://")):
@@ -41,7 +44,7 @@ def read_picture(source: Any, timeout: float | None = None, least_side: int | No
         raise InputError(f"An image is a path, a URL, bytes, an array or a PIL image, not {type(source).__name__}.")
     try:
         if isinstance(source, Image.Image):
-            return _as_seen(source)
+            return _as_seen(in_full(source))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
             with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
@@ -67,6 +70,8 @@ def decoded_picture(text: str) -> bytes | None:
 
 def suffix_of(content: bytes) -> str:
     """Such as ".png", or nothing for what Pillow does not know."""
+    if content.startswith(TIFF_MARKS):  # Pillow opens only some kinds
+        return ".tiff"
     try:
         return f".{Image.open(io.BytesIO(content)).format}".lower()
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -77,19 +82,7 @@ def _as_seen(picture: Image.Image) -> Image.Image:
     check_size(*picture.size)
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):
-        picture = _to_eight_bits(np.asarray(picture))
+        picture = from_bands(np.asarray(picture))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
-
-
-def _to_eight_bits(values: np.ndarray) -> Image.Image:
-    """Pillow would clip at 255. Scanners often fill only 10 to 14 of 16 bits, so scale by the depth in use."""
-    is_integer = values.dtype.kind in "iu"
-    values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    if is_integer and low >= 0 and high < 2**16:
-        low, high = 0, next(2**depth - 1 for depth in SENSOR_DEPTHS if high < 2**depth)
-    values -= low
-    values *= 255 / (high - low or 1)
-    return Image.fromarray(values.round(out=values).astype(np.uint8))
