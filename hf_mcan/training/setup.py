@@ -17,6 +17,7 @@ from ..support.runtime import logger
 from .building import Factory, grown_model, new_model
 from .choosing import choose_encoder, choose_grounder, choose_preset, resolve, shared_tower
 from .holdout import Fold, hold_out
+from .independence import check_examples_are_independent
 from .options import Options, data_options, hub_options
 from .parent import Parent
 from .recipe import Recipe
@@ -47,6 +48,7 @@ class Setup:
         else:
             factory = new_model(recipe, questions, self.encoder, self.options)
         model, processor = factory.start(Fold(training, None), seed, self.device).model, factory.processor
+        check_examples_are_independent(model)
         parts = [self.questions, validation if training is self.questions else None]
         for part in filter(None, parts):
             check_fit(model, processor, part)
