@@ -19,6 +19,15 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.private = {}, set()
         self.needs_token = False
+        self.commits = {}
+
+    def files_at(self, name, revision):
+        """An earlier commit's files, or else the newest."""
+        return self.commits.get((name, revision), self.repositories.get(name, {}))
+
+
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
 
 
 @contextmanager
@@ -67,17 +76,23 @@ class Handler(BaseHTTPRequestHandler):
             )
         else:
             name = re.fullmatch(r"/api/models/(.*)/commit/main", path)[1]
+            files = self.server.repositories[name]
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    self.server.repositories[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-            self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            commit = commit_of(files)
+            self.server.commits[name, commit] = dict(files)
+            self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{commit}", "commitOid": commit})
 
     def do_GET(self):
         path = unquote(urlparse(self.path).path).removeprefix("/api/models")
-        name, action, file = re.fullmatch(r"/([^/]+/[^/]+)(?:/([^/]+)/[^/]+/?(.*))?|.*", path).groups()
-        files = self.server.repositories.get(name, {})
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        if self.server.needs_token and self.headers["Authorization"] != f"Bearer {TOKEN}":
+        name, action, revision, file = re.fullmatch(r"/([^/]+/[^/]+)(?:/([^/]+)/([^/]+)/?(.*))?|.*", path).groups()
+        files = self.server.files_at(name, revision)
+        commit = commit_of(files)
+        is_closed = self.server.needs_token or (name or "").endswith("-closed")
+        if is_closed and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply({"error": "Log in"}, 401, X_Error_Code="RepoNotFound")
         elif action in (None, "revision"):
             self.reply(

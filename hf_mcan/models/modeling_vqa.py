@@ -335,6 +335,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         if any(shapes.get(name, value.shape) != value.shape for name, value in weights.items()):
             raise ModelInputError("Settings cannot change the shape of the model that is started from.")
         fresh, left = model.load_state_dict(weights, strict=False)
+        model.origin = old.origin  # an adapter that is trained on it names that model as its base
         return model, fresh, left
 
     @can_return_tuple

@@ -14,6 +14,9 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from .configuration_vqa import FORMAT_VERSION
 from .migration import OLD_PRIOR, migrate
+from .origin import Origin
+
+IN_PACKAGE = __package__ == "hf_mcan.models"  # and not a checkpoint's copy, which has only its siblings
 
 
 class VQAPreTrainedModel(PreTrainedModel):
@@ -22,6 +25,12 @@ class VQAPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _keys_to_ignore_on_load_unexpected = [f"^{OLD_PRIOR}"]
+    origin: Origin | None = None  # of a model that was loaded
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config" and self.origin and IN_PACKAGE:  # the only sign that `peft` has added an adapter
+            importlib.import_module("hf_mcan.saving.adapters").name_base_when_saved(value, self.origin)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,9 +46,10 @@ class VQAPreTrainedModel(PreTrainedModel):
     def from_pretrained(
         cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> Any:
-        source = pretrained_model_name_or_path
+        source, kwargs = _base_if_adapter(pretrained_model_name_or_path, kwargs)
         kwargs.setdefault("use_kernels", False)  # no layer here has one, and they would be looked for on the Hub
         model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
+        model.origin = None if source is None else Origin.of(str(model.name_or_path), kwargs)
         if model.config.format_version == 1:
             migrate(model, source, kwargs, has_new_head=bool(report["mismatched_keys"]))
         model.config.format_version = FORMAT_VERSION
@@ -70,7 +80,7 @@ class VQAPreTrainedModel(PreTrainedModel):
 
     def push_to_hub(self, repo_id: str, processor: Any = None, **kwargs: Any) -> Any:
         """Upload the model with a generated card, and with `processor` or the one saved beside it."""
-        if __package__ == "hf_mcan.models":  # and not a checkpoint's copy, which has no card to write
+        if IN_PACKAGE:
             return importlib.import_module("hf_mcan.sharing.publishing").upload(self, repo_id, processor, **kwargs)
         if processor is not None:
             processor.push_to_hub(repo_id, **kwargs)
@@ -79,6 +89,19 @@ class VQAPreTrainedModel(PreTrainedModel):
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "AutoModel") -> None:
         """Nothing to do: the code is always saved."""
+
+
+def _base_if_adapter(source: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """For an adapter's folder, the arguments that load its base and then the adapter. Others stay as they are."""
+    if source is None or not IN_PACKAGE:
+        return source, keywords
+    adapters = importlib.import_module("hf_mcan.saving.adapters")
+    folder = Path(source, keywords.get("subfolder") or "")
+    if not adapters.is_adapter(folder):
+        return source, keywords
+    base, revision = adapters.base_of(folder)
+    adapter_keywords = (keywords.get("adapter_kwargs") or {}) | {"_adapter_model_path": str(folder)}
+    return base, keywords | {"revision": revision, "subfolder": "", "adapter_kwargs": adapter_keywords}
 
 
 def _sources_of(one: type) -> list[Path]:

@@ -5,21 +5,23 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, PreTrainedConfig
-from transformers.utils import cached_file
 
 from ..models.configuration_vqa import VQAConfig
 from ..models.modeling_vqa import VQAForAnswering
+from ..models.origin import PROCESSOR_FILES, RECORD_FILES
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, listing, need, reading
 from ..support.files import StrPath
-from .history import is_hub_id
+from .adapters import base_of, is_adapter
+from .history import RECORD
 
-ADAPTER, PROCESSOR = "adapter_config.json", "processor_config.json"
+PROCESSOR = "processor_config.json"
+GIVE_THE_PAIR = "Give the pair (model, processor), or to `push_to_hub`, `processor=`."
 
 
 def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcessor]:
     name, path = str(model), Path(model)
-    if (path / ADAPTER).is_file() and not (path / "config.json").exists():
+    if is_adapter(path):
         return _load_adapted(path, **hub)
     if path.exists() and not (path / "config.json").is_file():
         unfinished = " Its training has not finished; go on with --resume." if (path / "checkpoints").is_dir() else ""
@@ -42,7 +44,8 @@ def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcess
             )
         except SafetensorError as error:
             raise InputError(f"The weights of {name} are truncated or damaged: {error}") from error
-        processor = MCANProcessor.from_pretrained(name, trust_remote_code=False, **hub)
+        same_commit = hub | network.origin.options
+        processor = MCANProcessor.from_pretrained(name, trust_remote_code=False, **same_commit)
     problems = [f"{key} is missing" for key in report["missing_keys"]] + [
         f"{key} is {tuple(saved)}, not {tuple(expected)}" for key, saved, expected in report["mismatched_keys"]
     ]
@@ -62,20 +65,42 @@ def _load_adapted(folder: Path, **hub: Any) -> tuple[VQAForAnswering, MCANProces
     """A `peft` adapter, merged into the model that it names."""
     peft = need("peft", "lora")
     with reading(f"the adapter {folder}"):
-        network, processor = load_model(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path, **hub)
+        base, revision = base_of(folder)
+        network, processor = load_model(base, **hub | {"revision": revision})
         if (folder / PROCESSOR).exists():
             network.grow_for(processor := MCANProcessor.from_pretrained(folder, trust_remote_code=False, **hub))
         network = peft.PeftModel.from_pretrained(network, folder).merge_and_unload()
     return network.eval(), processor
 
 
-def saved_processor(model: Any, **hub: Any) -> MCANProcessor | None:
-    """The processor in the folder or the repository that a model was loaded from."""
-    name = str(model.name_or_path)
-    if not (Path(name).is_dir() or is_hub_id(name)):
+def saved_processor(model: VQAForAnswering, **hub: Any) -> MCANProcessor | None:
+    """The processor that was saved with a loaded model, if one was. `hub` is for what its loading did not say."""
+    if adapters_own := getattr(model, "adapters_processor", None):
+        return adapters_own
+    origin = model.origin
+    if origin is None:
         return None
-    is_there = cached_file(name, PROCESSOR, _raise_exceptions_for_missing_entries=False, **hub)
-    return MCANProcessor.from_pretrained(name, **hub) if is_there else None
+    if origin.has_changed(PROCESSOR_FILES):
+        raise InputError(
+            f"{origin.name} has been saved over or removed since this model was loaded from it, so the model's "
+            f"processor is no longer there. {GIVE_THE_PAIR}"
+        )
+    with reading(f"the processor of {origin.name}"):
+        if not origin.find(PROCESSOR):
+            return None
+        processor = MCANProcessor.from_pretrained(origin.name, trust_remote_code=False, **hub | origin.options)
+    if model.config.text_encoder_config is None and len(processor.tokenizer) != model.config.vocab_size:
+        raise InputError(f"The model's words have changed since its processor was saved. {GIVE_THE_PAIR}")
+    return processor
+
+
+def record_folder(model: VQAForAnswering) -> Path | None:
+    """The folder of the `training.json` that was saved with a loaded model, unless it has been saved over since."""
+    origin = model.origin
+    if origin is None or origin.has_changed(RECORD_FILES):
+        return None
+    record = origin.find(RECORD)
+    return record.parent if record else None
 
 
 def with_its_processor(given: Any) -> tuple[VQAForAnswering, MCANProcessor]:
@@ -85,8 +110,7 @@ def with_its_processor(given: Any) -> tuple[VQAForAnswering, MCANProcessor]:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # an adapter's layers are inside it
     if not hasattr(model, "top_answers"):
         raise InputError(f"A model is a folder, a Hub id, a pipeline or a loaded model, not {type(model).__name__}.")
-    processor = processor or model.adapters_processor
-    if processor is None and not model.name_or_path:
+    processor = processor or saved_processor(model)
+    if processor is None:
         raise InputError("This model was not loaded with a processor. Give the pair (model, processor).")
-    with reading(f"the processor of {model.name_or_path}"):
-        return model, processor or MCANProcessor.from_pretrained(model.name_or_path)
+    return model, processor

@@ -1,5 +1,6 @@
 """`publish` and `push_to_hub`: a model, its processor and a generated card to the Hub."""
 
+import glob
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..processing.processor import MCANProcessor
 from ..saving.card import model_card
-from ..saving.history import RECORD, History
-from ..saving.loading import load_model, saved_processor
+from ..saving.history import History
+from ..saving.loading import load_model, record_folder, saved_processor
 from ..saving.words import with_sorted_words
 from ..support.errors import InputError
 from ..support.files import StrPath
 from ..support.runtime import logger
+from .published_files import published_files, write_list
 
 
 def publish(model: StrPath, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
@@ -40,14 +42,18 @@ def upload(
     token: str | bool | None = None,
     tags: list[str] | None = None,
     max_shard_size: int | str = "50GB",
+    delete_patterns: list[str] | str | None = None,
     **commit_options: Any,
 ) -> Any:
-    """What `push_to_hub` does. Without a processor, it takes the one saved where the model was loaded from."""
+    """What `push_to_hub` does. Without a processor, it takes the one that was saved with the model."""
     if not (token := token if isinstance(token, str) else get_token()):
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
-    hub, history, weights = HfApi(token=token), History.of(network, network.name_or_path), None
+    hub = HfApi(token=token)
+    record = record_folder(network)
+    history = History.of(network, record)
+    weights = None
     if processor := processor or saved_processor(network, token=token):
-        weights, processor = with_sorted_words(network, processor, Path(network.name_or_path, RECORD).exists())
+        weights, processor = with_sorted_words(network, processor, is_trained=record is not None)
     if processor and processor.grounder and processor.answers != network.config.answers:
         raise InputError("The model's answers have changed since its processor was saved. Pass `processor=`.")
     with _asking_the_hub(repo_id):
@@ -55,6 +61,8 @@ def upload(
         is_private = hub.model_info(repo_id).private
     if private and not is_private:
         raise InputError(f"{repo_id} exists and is public, so nothing was uploaded. Make it private on the Hub first.")
+    with _asking_the_hub(repo_id):
+        earlier = published_files(hub, repo_id, commit_options.get("revision"), commit_options.get("path_in_repo"))
     # Saved afresh, so that nothing else that lies in the model's folder can go up.
     with tempfile.TemporaryDirectory() as folder:
         network.save_pretrained(folder, state_dict=weights, max_shard_size=max_shard_size)
@@ -62,11 +70,17 @@ def upload(
             processor.save_pretrained(folder)
         card = model_card(network.config, processor, history, repo_id, tags)
         Path(folder, "README.md").write_text(card, encoding="utf-8")
+        write_list(Path(folder))
         files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
         lines = "".join(f"\n{file.stat().st_size:>15,} bytes  {file.relative_to(folder)}" for file in files)
         logger.info(f"Uploading to {repo_id}, which is {'private' if is_private else 'public'}:{lines}")
+        stale = [name for name in earlier if not Path(folder, name).exists()]
+        if stale:
+            logger.info(f"Removing the earlier model's {', '.join(stale)}.")
+        patterns = [delete_patterns] if isinstance(delete_patterns, str) else list(delete_patterns or [])
+        patterns += map(glob.escape, stale)
         with _asking_the_hub(repo_id):
-            return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit_options)
+            return hub.upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=patterns, **commit_options)
 
 
 @contextmanager

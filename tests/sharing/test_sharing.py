@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from huggingface_hub import ModelCard
 from mock_hub import TOKEN, running_hub
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
+import hf_mcan
+
+ANOTHER_MODEL = Path(__file__).parents[1] / "fixtures" / "format-5" / "balanced"
 PUBLISH = """
 import sys, hf_mcan, transformers
 for token in (None, "hf_may_only_read"):
@@ -32,6 +36,35 @@ for name in ("team/public", "team/secret", "team/429", "team/503"):
     except hf_mcan.InputError as error:
         print(error)
 """
+REVISE = """
+import json, pickle, sys, hf_mcan, huggingface_hub, transformers
+first, second, data, token, cache = sys.argv[3:]
+hub, load = huggingface_hub.HfApi(token=token), transformers.AutoModelForVisualQuestionAnswering.from_pretrained
+commit = hf_mcan.publish(first, "team/revised", token=token).rpartition("/")[2]
+at_first = load("team/revised")
+for name in ("team/unlisted", "team/nested-closed"):
+    hub.create_repo(name)
+hub.upload_folder(repo_id="team/unlisted", folder_path=first)
+hub.upload_folder(repo_id="team/nested-closed", folder_path=first, path_in_repo="v1")
+for name in ("team/revised", "team/unlisted"):
+    for file in ("notes.txt", "image_encoder/notes.txt", "mine.py"):
+        hub.upload_file(repo_id=name, path_or_fileobj=b"mine", path_in_repo=file)
+    hf_mcan.publish(second, name, token=token)
+models = {
+    "at a revision": load("team/revised", revision=commit),
+    "before a later commit": at_first,
+    "with a subfolder, a token and a cache": load("team/nested-closed", subfolder="v1", token=token, cache_dir=cache),
+}
+models["at a revision"].push_to_hub("team/restored", token=token)
+found = {"token is pickled": any(token.encode() in pickle.dumps(model) for model in models.values())}
+for name, model in models.items():
+    try:
+        found[name] = hf_mcan.evaluate(model, data)["accuracy"]
+    except hf_mcan.InputError as error:
+        found[name] = str(error)
+with open(f"{cache}.json", "w") as file:
+    json.dump(found, file)
+"""
 LOAD = """
 import json, sys
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
@@ -48,17 +81,42 @@ for name in [*names, again]:
 
 
 @pytest.fixture(scope="module")
-def published(trained, tmp_path_factory):
+def published(trained, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     model = shutil.copytree(trained, folder / "model")
     (model / "training_args.bin").write_bytes(b"a pickle")
     with running_hub(folder / "home") as (hub, environment):
         hub.repositories |= {"team/public": {}, "team/pushed": {}}
-        yield hub, environment, run_python("-c", PUBLISH, model, TOKEN, env=environment).stdout.splitlines()
+        revised = (trained, ANOTHER_MODEL, shapes / "test.csv", TOKEN, folder / "cache")
+        done = run_python("-c", PUBLISH + REVISE, model, TOKEN, *revised, env=environment)
+        yield hub, environment, done.stdout.splitlines(), json.loads((folder / "cache.json").read_text())
+
+
+@pytest.mark.parametrize("how", ["at a revision", "before a later commit", "with a subfolder, a token and a cache"])
+def test_a_model_from_the_hub_gets_the_processor_that_was_saved_with_it(published, trained, shapes, how):
+    assert published[3][how] == hf_mcan.evaluate(trained, shapes / "test.csv")["accuracy"]
+
+
+def test_a_model_from_an_earlier_revision_is_pushed_with_its_own_processor(published):
+    restored, original = (published[0].repositories[name] for name in ("team/restored", "team/published"))
+    assert all(restored[file] == original[file] for file in ("processor_config.json", "tokenizer.json"))
+
+
+def test_no_token_is_saved(published):
+    hub, _, _, found = published
+    assert not found["token is pickled"]
+    assert not any(TOKEN.encode() in content for files in hub.repositories.values() for content in files.values())
+
+
+@pytest.mark.parametrize("name", ["team/revised", "team/unlisted"])
+def test_publishing_again_removes_the_earlier_models_files_and_no_others(published, name):
+    files = published[0].repositories[name]
+    assert "grounder/model.safetensors" in files and {"notes.txt", "mine.py"} <= files.keys()
+    assert [file for file in files if file.startswith("image_encoder/")] == ["image_encoder/notes.txt"]
 
 
 def test_a_missing_token_and_a_refusal_are_explained(published):
-    hub, _, (no_token, refusal, url, *_) = published
+    hub, _, (no_token, refusal, url, *_), _ = published
     assert (
         "hf auth login" in no_token
         and "403 You may not write here" in refusal
@@ -83,7 +141,7 @@ def test_changed_weights_do_not_get_the_old_scores(published, name):
 
 
 def test_a_private_model_never_goes_to_a_public_repository(published):
-    hub, _, printed = published
+    hub, _, printed, _ = published
     assert hub.repositories["team/public"] == {} and "is public" in printed[3]
     assert "model.safetensors" in hub.repositories["team/secret"]
 

@@ -1,0 +1,113 @@
+"""How a `peft` adapter's folder names its base model.
+
+`peft` would write the base's local path. Here a local base is named by a digest of its weights, and the path stays in
+this user's cache. A base on the Hub is named with its commit.
+"""
+
+import hashlib
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import ModelCard
+
+from ..features.cache import cache_folder
+from ..models.origin import PROCESSOR_FILES, Origin
+from ..processing.processor import MCANProcessor
+from ..support.errors import InputError, reading
+from ..support.files import read_json, sha256_of, write_json
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+ADAPTER = "adapter_config.json"
+BASE = "base_model_name_or_path"
+LOCAL_BASE = "local model "  # no Hub id has a space, so this name is never looked for there
+WEIGHTS = "model*.safetensors"
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds an adapter without the weights of its base."""
+    return (folder / ADAPTER).is_file() and not any(folder.glob(WEIGHTS))
+
+
+def base_of(folder: Path) -> tuple[str, str | None]:
+    """The folder or the Hub id of an adapter's base, and its revision."""
+    with reading(folder / ADAPTER):
+        settings = read_json(folder / ADAPTER)
+        name = settings[BASE]
+    if not name:
+        raise InputError(f"The adapter {folder} names no base model. Load it with `peft.PeftModel.from_pretrained`.")
+    if not name.startswith(LOCAL_BASE):
+        return name, settings.get("revision")
+    places = sorted(folder.resolve().parent.iterdir())
+    with suppress(OSError):
+        places.insert(0, Path(_path_file(name).read_text(encoding="utf-8")))
+    for place in places:
+        with suppress(OSError):  # another user's folder
+            if _local_name(place) == name:
+                return str(place), None
+    raise InputError(
+        f"The model that the adapter {folder} was trained on has moved or has been saved over. "
+        "Put its folder beside the adapter's."
+    )
+
+
+def name_base_when_saved(adapters: "dict[str, PeftConfig]", origin: Origin) -> None:
+    """`peft` tells a model nothing of a save. Its last step is to save each adapter's config, so that is extended."""
+    name = _local_name(Path(origin.name)) if origin.is_local else origin.name
+    for adapter_name, config in adapters.items():
+        config.base_model_name_or_path = origin.name  # while it saves, `peft` reads the base's config
+        config.revision = origin.options.get("revision")
+        config.save_pretrained = _ConfigSaver(config, origin, name, adapter_name)  # type: ignore[method-assign, assignment]
+
+
+@dataclass
+class _ConfigSaver:
+    config: "PeftConfig"
+    origin: Origin
+    base_name: str
+    adapter_name: str
+
+    def __call__(self, save_directory: str, **options: Any) -> None:
+        type(self.config).save_pretrained(self.config, save_directory, **options)
+        if self.config.base_model_name_or_path != self.origin.name:  # the config has gone on to another model
+            return
+        folder = Path(save_directory)
+        if self.origin.is_local:
+            self._hide_path(folder)
+        if is_adapter(folder):
+            self._add_base_settings(folder)
+
+    def _hide_path(self, folder: Path) -> None:
+        write_json(folder / ADAPTER, read_json(folder / ADAPTER) | {BASE: self.base_name})
+        card_file = (folder if self.adapter_name == "default" else folder.parent) / "README.md"
+        if card_file.exists():
+            card = ModelCard.load(card_file)
+            card.data["base_model"] = None
+            card.data["tags"] = [tag for tag in card.data.get("tags") or [] if not tag.startswith("base_model:")]
+            card.save(card_file)
+        with suppress(OSError):  # without it, the base is still found beside the adapter
+            path_file = _path_file(self.base_name)
+            path_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path_file.write_text(self.origin.name, encoding="utf-8")
+
+    def _add_base_settings(self, folder: Path) -> None:
+        """With a config and a processor here, `transformers` leaves it to the model's class to find the base."""
+        if config_file := self.origin.find("config.json"):
+            shutil.copyfile(config_file, folder / "config.json")
+        settings = PROCESSOR_FILES[0]
+        if not (folder / settings).exists() and self.origin.find(settings):
+            MCANProcessor.from_pretrained(self.origin.name, **self.origin.options).save_pretrained(folder)
+
+
+def _local_name(folder: Path) -> str:
+    digests = "".join(sha256_of(file) for file in sorted(folder.glob(WEIGHTS)))
+    return LOCAL_BASE + hashlib.sha256(digests.encode()).hexdigest()[:32]
+
+
+def _path_file(name: str) -> Path:
+    """The name comes from a file that anyone may have written, so it is not used as a path."""
+    return cache_folder("the base models of adapters") / hashlib.sha256(name.encode()).hexdigest()[:32]
