@@ -52,6 +52,11 @@ def say_scores(scores: dict[str, Any]) -> None:
     """A finished run of an earlier release, which `--resume` shows again, lacks some of the keys."""
     from hf_mcan.evaluation.calibration import MIN_QUESTIONS, threshold_texts
 
+    if new := scores.get("new_pictures"):
+        measure = "agreement" if new["accuracy"] is None else "accuracy"
+        say(f"{measure.title()} on new pictures: {new[measure]:.2f}% on {new['questions']:,} questions")
+        say("95% interval: {:.1f} to {:.1f}".format(*new["interval_95"]))
+        say("The figures below count the pictures that it was trained on too.")
     low, high = scores["interval_95"]
     lines = [f"95% interval: {low:.1f} to {high:.1f}"]
     if "agreement" in scores:

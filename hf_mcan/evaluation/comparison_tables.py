@@ -25,6 +25,7 @@ def summary_rows(results: Results, test: Questions) -> list[dict[str, Any]]:
     scores = {name: np.array([run["scores"] for run in runs]) for name, runs in results.items()}  # (seeds, questions)
     first = next(name for name in results if name not in (COMMONEST, BLIND))
     types = test.columns.get("question_type") or answer_types(test)
+    groups = test.groups()
     rows = []
     for name, own in scores.items():
         runs = [percent(one) for one in own]
@@ -38,14 +39,14 @@ def summary_rows(results: Results, test: Questions) -> list[dict[str, Any]]:
                 "questions_per_second": round(statistics.median(speeds)) if speeds else None,
                 "runs": runs,
                 "floor": name in (COMMONEST, BLIND),
-                **_difference(own, None if name == first else scores[first], test.columns["image_id"]),
+                **_difference(own, None if name == first else scores[first], groups),
                 "by_type": by_type(types, own.mean(0)),
             }
         )
     return rows
 
 
-def _difference(own: np.ndarray, first: np.ndarray | None, pictures: list[str]) -> dict[str, float | None]:
+def _difference(own: np.ndarray, first: np.ndarray | None, pictures: list[int]) -> dict[str, float | None]:
     """Each draw resamples the pictures alike for both models, and each model's seeds apart."""
     if first is None:
         return dict.fromkeys(("difference", "difference_low", "difference_high"))

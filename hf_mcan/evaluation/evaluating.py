@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from ..answering.answerer import Answerer
-from ..features.joining import DataOptions
+from ..features.joining import DataOptions, Questions
 from ..questions.splits import FOR_SCORING, labelled, rows_for
 from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import public_names
@@ -15,7 +15,13 @@ from ..support.runtime import is_main_process
 from ..support.table_files import check_table_name, write_table
 from .report import write_report
 from .scores import DEFAULT_VARIANT, VARIANTS
-from .summary import Outcome, judged_rows, question_results, summarize
+from .summary import Outcome, interval_over_groups, judged_rows, percent, question_results, summarize
+
+UNCHECKED = (
+    "It could not be checked whether the model was trained on these questions or their pictures, and if it was, the "
+    "score is too high. The check needs the model as `train` saved it, with its `.private` folder beside it."
+)
+ALL_KNOWN = "The model was trained on all of these pictures, so the score says nothing about new ones."
 
 
 def evaluate(
@@ -30,6 +36,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the scores, in percent, that `hf-mcan evaluate --json` prints.
 
+    `accuracy` is over all the questions. If the model was trained on some of their pictures, `new_pictures` has the
+    score on the others.
+
     Args:
         model: A saved model, a pipeline, a loaded model, or a model and its processor.
         variant: Whose VQA accuracy to use on ten-answer data.
@@ -43,7 +52,15 @@ def evaluate(
     questions, examples = answerer.read(data, data_options, checked, report, results, with_rows=report is not None)
     outcome = Outcome.of(answerer, questions, variant)
     scores = summarize(answerer, questions, outcome, variant)
-    scores |= overlap_of([(Fingerprints.load(answerer.folder), questions)])
+    trained_on = Fingerprints.of(answerer.model)
+    scores |= overlap_of([(trained_on, questions)])
+    scores["new_pictures"] = None
+    if scores["on_known_pictures"]:
+        scores["new_pictures"] = _score_on_new_pictures(trained_on, questions, outcome)
+        if scores["new_pictures"] is None:
+            scores["cautions"].append(ALL_KNOWN)
+    if not trained_on.is_complete:
+        scores["cautions"].append(UNCHECKED)
     if report is not None and is_main_process():
         title = f"{public_names(answerer.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
         judged = judged_rows(questions)
@@ -51,3 +68,17 @@ def evaluate(
     if results is not None and is_main_process():
         write_table(results, question_results(questions, outcome.answers, outcome.scores))
     return scores
+
+
+def _score_on_new_pictures(trained_on: Fingerprints, questions: Questions, outcome: Outcome) -> dict[str, Any] | None:
+    """Where only a teacher has answered, `accuracy` is None here too, and the score is the `agreement`."""
+    is_known = trained_on.knows_pictures(questions)
+    rows = [row for row in judged_rows(questions) if not is_known[row]]
+    if not rows:
+        return None
+    earned = outcome.scores[rows]
+    interval = interval_over_groups(earned, questions.select(rows).groups())
+    score = {"accuracy": percent(earned), "questions": len(rows), "interval_95": interval}
+    if questions.is_taught.all():
+        return score | {"accuracy": None, "agreement": percent(earned)}
+    return score

@@ -86,7 +86,7 @@ def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant
         "commonest_answer": commonest,
         "commonest_answer_accuracy": percent([question_score(commonest, answers, variant) for answers in references]),
         "metric": metric_name(references, variant),
-        "interval_95": interval_over_pictures(outcome.scores, questions.columns["image_id"]),
+        "interval_95": interval_over_groups(outcome.scores, questions.groups()),
         "answers_covered": sum(covered),
         "answer_coverage": percent(covered),
         "shuffled_accuracy": None if shuffled is None else percent(Outcome.of(answerer, shuffled, variant).scores),
@@ -118,14 +118,18 @@ def cautions(scores: dict[str, Any]) -> list[str]:
     return found
 
 
-def interval_over_pictures(scores: np.ndarray, pictures: list[str]) -> list[float]:
-    """Wilson's interval, for as many independent questions as would vary as much as resampling the pictures does."""
-    owners = np.unique(pictures, return_inverse=True)[1]
-    earned, asked = np.bincount(owners, scores), np.bincount(owners)
+def interval_over_groups(scores: np.ndarray, groups: list[int]) -> list[float]:
+    """Wilson's interval, for as many independent questions as would vary as much as resampling the groups does."""
+    owners = np.unique(groups, return_inverse=True)[1]
+    earned = np.bincount(owners, scores)
+    asked = np.bincount(owners)
     generator = np.random.default_rng(0)
     draws = (generator.integers(len(asked), size=len(asked)) for _ in range(RESAMPLES))
-    variance, mean = np.var([earned[draw].sum() / asked[draw].sum() for draw in draws]), float(scores.mean())
-    return wilson_interval(mean, min(len(scores), mean * (1 - mean) / variance) if variance > 0 else len(scores))
+    variance = float(np.var([earned[draw].sum() / asked[draw].sum() for draw in draws]))
+    mean = float(scores.mean())
+    if variance < 1e-12:  # groups that all score alike do not show that their questions are independent
+        return wilson_interval(mean, len(asked))
+    return wilson_interval(mean, min(len(scores), mean * (1 - mean) / variance))
 
 
 def answer_types(questions: Questions) -> list[str | None]:

@@ -1,6 +1,6 @@
 """Finds the copies of a picture that were saved again, resized or brightened, by comparing cached thumbnails."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,7 +10,13 @@ from .store import ArrayStore
 
 TOLERANCE = 0.5  # in every value of two thumbnails
 ROUNDS, SKETCH = 12, 32
-LARGEST_GROUP, LARGEST_SHARE = 16, 0.05  # whichever is more; so many alike are a fixed camera's pictures, not copies
+# Of different pictures in a group, whichever is more. So many alike are a fixed camera's, and may be held out.
+LARGEST_GROUP, LARGEST_SHARE = 16, 0.05
+SHADES = 16 * 16
+SHADE_FLOOR, COLOUR_SCALE, BRIGHTNESS_SCALE = 4, 48, 80
+# What saving again or resizing does to a thumbnail, in levels of 255: a faint noise that is spread all over it.
+ROUNDING, LOUDEST_NOISE = 1.5, 3.0
+PEAK_TO_NOISE = 4.5
 
 
 def thumbnail_cache() -> ArrayStore:
@@ -22,7 +28,11 @@ def thumbnail(picture: Image.Image) -> np.ndarray:
     """One row: 16 x 16 standardised shades, 8 x 8 colours, and the brightness."""
     small = picture.resize((16, 16), Image.Resampling.BILINEAR).convert("YCbCr")
     shades, colours = np.asarray(small, np.float32)[..., 0], np.asarray(small.reduce(2), np.float32)[..., 1:]
-    parts = (shades - shades.mean()) / (shades.std() + 4), (colours - 128) / 48, shades.mean() / 80
+    parts = (
+        (shades - shades.mean()) / (shades.std() + SHADE_FLOOR),
+        (colours - 128) / COLOUR_SCALE,
+        shades.mean() / BRIGHTNESS_SCALE,
+    )
     return np.concatenate(parts, axis=None)[None]
 
 
@@ -31,23 +41,78 @@ def copy_groups(pictures: np.ndarray, labels: Sequence[Hashable] = ()) -> np.nda
     distinct, places = np.unique(pictures, return_inverse=True)
     cache = thumbnail_cache()
     known = np.array([place for place, one in enumerate(distinct.tolist()) if str(one) in cache], int)
-    groups = [[place] for place in range(len(distinct))]
-
-    def merge(pairs: Iterable, most: float) -> None:
-        for pair in pairs:
-            small, large = sorted((groups[place] for place in pair), key=len)
-            if small is not large and len(small) + len(large) <= most:
-                large += small
-                for place in small:
-                    groups[place] = large
-
+    groups = _Groups(len(distinct))
     if len(known) > 1:
-        pairs, distances = _near_pairs(np.concatenate([cache[str(one)] for one in distinct[known].tolist()]))
-        merge(known[pairs[distances == 0]].tolist(), np.inf)
-        merge(known[pairs[distances.argsort(kind="stable")]].tolist(), max(LARGEST_GROUP, LARGEST_SHARE * len(known)))
+        thumbnails = np.concatenate([cache[str(one)] for one in distinct[known].tolist()])
+        for place, leader in zip(known.tolist(), known[_leaders(thumbnails)].tolist(), strict=True):
+            groups.join(leader, place)
     first: dict[Hashable, int] = {}
-    merge(((first.setdefault(label, place), place) for label, place in zip(labels, places, strict=False)), np.inf)
-    return np.array([group[0] for group in groups], int)[places]
+    for label, place in zip(labels, places.tolist(), strict=False):
+        groups.join(first.setdefault(label, place), place)
+    return groups.leaders()[places]
+
+
+class _Groups:
+    """Disjoint sets of the numbers below `count`. The first member of each is its leader."""
+
+    def __init__(self, count: int) -> None:
+        self.members = [[number] for number in range(count)]
+
+    def join(self, one: int, other: int, most: float = np.inf) -> None:
+        large, small = sorted((self.members[one], self.members[other]), key=len, reverse=True)
+        if small is not large and len(small) + len(large) <= most:
+            large += small
+            for number in small:
+                self.members[number] = large
+
+    def leaders(self) -> np.ndarray:
+        return np.array([members[0] for members in self.members], int)
+
+
+def _leaders(thumbnails: np.ndarray) -> np.ndarray:
+    """For each thumbnail, the one that stands for its group. A picture counts once, however many copies it has."""
+    pairs, distances = _near_pairs(thumbnails)
+    pairs = pairs[distances.argsort(kind="stable")]
+    originals = _originals(thumbnails, pairs)
+    most = max(LARGEST_GROUP, LARGEST_SHARE * len(np.unique(originals)))
+    groups = _Groups(len(thumbnails))
+    for one, other in originals[pairs].tolist():
+        groups.join(one, other, most)
+    return groups.leaders()[originals]
+
+
+def _originals(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """For each thumbnail, the one that stands for all the files of its very picture."""
+    batches = np.array_split(pairs, len(pairs) // 1000 + 1)
+    is_same = np.concatenate([_is_same_picture(thumbnails[batch[:, 0]], thumbnails[batch[:, 1]]) for batch in batches])
+    groups = _Groups(len(thumbnails))
+    for pair in pairs[is_same].tolist():
+        # The leaders must match too, or small steps would chain all the frames of a slow movement together.
+        one, other = (groups.members[number][0] for number in pair)
+        if one != other and _is_same_picture(thumbnails[[one]], thumbnails[[other]])[0]:
+            groups.join(one, other)
+    return groups.leaders()
+
+
+def _is_same_picture(these: np.ndarray, those: np.ndarray) -> np.ndarray:
+    """For pairs of near thumbnails, whether only brightness and noise part them, and no spot of the picture does."""
+    is_same = np.ones(len(these), bool)
+    clipping = abs(these[:, -1] - those[:, -1]) * BRIGHTNESS_SCALE  # highlights cannot brighten with the rest
+    for ours, theirs in zip(_in_levels(these), _in_levels(those), strict=True):
+        gain = (ours * theirs).sum(1, keepdims=True) / (np.square(theirs).sum(1, keepdims=True) + 1e-6)
+        difference = abs(ours - gain.clip(0.7, 1.4) * theirs)
+        noise = np.sqrt(np.square(difference).mean(1))
+        highest_peak = np.maximum(ROUNDING, PEAK_TO_NOISE * noise) + clipping
+        is_same &= (noise < LOUDEST_NOISE) & (difference.max(1) < highest_peak)
+    return is_same
+
+
+def _in_levels(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shades about their mean, and the colours about grey, before `thumbnail` scaled them."""
+    values = thumbnails.astype(np.float32)
+    shades = values[:, :SHADES]
+    shade_scale = SHADE_FLOOR / (1 - shades.std(1, keepdims=True))
+    return shades * shade_scale, values[:, SHADES:-1] * COLOUR_SCALE
 
 
 def has_copy_in(pictures: np.ndarray, others: np.ndarray) -> np.ndarray:

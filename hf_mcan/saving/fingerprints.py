@@ -9,9 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from ..features.copies import has_copy_in
 from ..features.joining import Questions
+from ..models.modeling_vqa import VQAForAnswering
 from ..support.errors import reading
 from ..support.files import StrPath
 from ..support.runtime import logger
+from .history import History
+from .loading import record_folder
 from .private import FINGERPRINTS, find_private
 
 OLD_KEYS = {"gists": "text_hashes"}
@@ -38,6 +41,22 @@ class Fingerprints:
             arrays = {OLD_KEYS.get(key, key): value for key, value in load_file(file).items()}
             return cls(is_complete=bool(arrays.pop("is_complete", False)), **arrays)
 
+    @classmethod
+    def of(cls, model: VQAForAnswering) -> Self:
+        """Those that were saved with a loaded model. They are incomplete if it has been trained further since."""
+        folder = record_folder(model)
+        fingerprints = cls.load(folder)
+        fingerprints.is_complete = fingerprints.is_complete and History.of(model, folder) is not None
+        return fingerprints
+
+    def repeats(self, questions: Questions) -> np.ndarray:
+        """For each question, whether it was trained on, with the same picture."""
+        return np.isin(questions.fingerprints, self.hashes) | np.isin(questions.text_hashes, self.text_hashes)
+
+    def knows_pictures(self, questions: Questions) -> np.ndarray:
+        """For each question, whether its picture or a copy of it was trained on."""
+        return self.repeats(questions) | has_copy_in(questions.pictures, self.pictures)
+
     def save(self, folder: Path) -> None:
         save_file({name: np.atleast_1d(value) for name, value in vars(self).items()}, folder / FINGERPRINTS)
 
@@ -55,12 +74,8 @@ def overlap_of(scored: list[tuple[Fingerprints, Questions]]) -> dict[str, int | 
 
     The second is None if that is not known.
     """
-    repeats = known = 0
-    for trained, questions in scored:
-        is_repeat = np.isin(questions.fingerprints, trained.hashes)
-        is_repeat |= np.isin(questions.text_hashes, trained.text_hashes)
-        repeats += int(is_repeat.sum())
-        known += int((is_repeat | has_copy_in(questions.pictures, trained.pictures)).sum())
+    repeats = sum(int(trained.repeats(questions).sum()) for trained, questions in scored)
+    known = sum(int(trained.knows_pictures(questions).sum()) for trained, questions in scored)
     if repeats:
         logger.warning(
             f"The model was trained on {repeats:,} of these {sum(len(part) for _, part in scored):,} questions, with "

@@ -64,6 +64,31 @@ def test_pictures_of_one_colour_are_not_copies(shapes, encoder):
     assert len(set(read(shapes / "train.csv", encoder).groups())) == 36
 
 
+def saved_often(copied, folder, pictures):
+    """Twenty files of each picture, which differ in quality, size and brightness."""
+    rows = []
+    for row in copied[: 5 * pictures : 5]:
+        for number in range(20):
+            picture = Image.open(row["image"]).resize((200 - 4 * number, 150 - 3 * number))
+            file = folder / f"{row['answer']}-{number}.jpg"
+            ImageEnhance.Brightness(picture).enhance(1 + number % 3 / 50).save(file, quality=95 - 2 * number)
+            rows.append(row | {"image": file})
+    return write_table(folder / "a.csv", rows)
+
+
+def test_many_copies_do_not_cross_the_hold_out_or_narrow_the_interval(copied, encoder, tmp_path):
+    table = saved_often(copied, tmp_path, pictures=6)
+    record = hf_mcan.train(table, tmp_path / "model", encoder=encoder, **QUICK | {"epochs": 4})
+    assert record["scores"]["accuracy"] == 0 and record["scores"]["questions"] % 20 == 0
+    low, high = hf_mcan.evaluate(tmp_path / "model", table)["interval_95"]
+    assert high - low > 40
+
+
+def test_copies_of_one_picture_leave_no_score(copied, encoder, tmp_path):
+    table = saved_often(copied, tmp_path, pictures=1)
+    assert hf_mcan.train(table, tmp_path / "model", encoder=encoder, **QUICK | {"epochs": 0})["scores"] is None
+
+
 def test_a_fixed_cameras_pictures_can_still_be_held_out(copied, encoder, tmp_path):
     rows = []
     for number in range(60):
