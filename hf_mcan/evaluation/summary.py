@@ -123,13 +123,13 @@ def interval_over_groups(scores: np.ndarray, groups: list[int]) -> list[float]:
     owners = np.unique(groups, return_inverse=True)[1]
     earned = np.bincount(owners, scores)
     asked = np.bincount(owners)
+    mean = float(scores.mean())
+    if len(asked) == 1 or np.ptp(scores) == 0:  # resampling shows nothing here, so each group counts as one trial
+        return wilson_interval(mean, len(asked))
     generator = np.random.default_rng(0)
     draws = (generator.integers(len(asked), size=len(asked)) for _ in range(RESAMPLES))
     variance = float(np.var([earned[draw].sum() / asked[draw].sum() for draw in draws]))
-    mean = float(scores.mean())
-    if variance < 1e-12:  # groups that all score alike do not show that their questions are independent
-        return wilson_interval(mean, len(asked))
-    return wilson_interval(mean, min(len(scores), mean * (1 - mean) / variance))
+    return wilson_interval(mean, min(len(scores), mean * (1 - mean) / variance) if variance > 0 else len(scores))
 
 
 def answer_types(questions: Questions) -> list[str | None]:

@@ -29,8 +29,9 @@ class VQAPreTrainedModel(PreTrainedModel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "peft_config" and self.origin and IN_PACKAGE:  # the only sign that `peft` has added an adapter
-            importlib.import_module("hf_mcan.saving.adapters").name_base_when_saved(value, self.origin)
+        # `peft` gives no other sign that it has added an adapter, which it may do during the loading or after it.
+        if name in ("peft_config", "origin") and IN_PACKAGE and self.origin and hasattr(self, "peft_config"):
+            importlib.import_module("hf_mcan.saving.adapters").name_base_when_saved(self.peft_config, self.origin)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -61,7 +61,7 @@ def name_base_when_saved(adapters: "dict[str, PeftConfig]", origin: Origin) -> N
     for adapter_name, config in adapters.items():
         config.base_model_name_or_path = origin.name  # while it saves, `peft` reads the base's config
         config.revision = origin.options.get("revision")
-        config.save_pretrained = _ConfigSaver(config, origin, name, adapter_name)  # type: ignore[method-assign, assignment]
+        config.save_pretrained = _ConfigSaver(config, origin, name, adapter_name)  # type: ignore[method-assign]
 
 
 @dataclass

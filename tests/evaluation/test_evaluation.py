@@ -31,7 +31,7 @@ def test_the_figures_of_a_known_outcome(trained, table):
     rows = [("RED ", "Open"), ("red", "open "), ("blue", "Open"), ("mauve", "rare")]
     scores = hf_mcan.evaluate(trained, table(*({"answer": answer, "answer_type": kind} for answer, kind in rows)))
     assert [scores[key] for key in ("accuracy", "questions", "metric", "answer_coverage")] == [50, 4, "exact match", 75]
-    assert scores["interval_95"] == pytest.approx([15, 85], abs=0.01)
+    assert scores["interval_95"] == pytest.approx([5.46, 94.54], abs=0.01)  # one picture is one trial
     assert scores["by_answer_type"] == {
         "Open": {"accuracy": 66.67, "questions": 3},
         "rare": {"accuracy": 0, "questions": 1},

@@ -37,7 +37,7 @@ for name in ("team/public", "team/secret", "team/429", "team/503"):
         print(error)
 """
 REVISE = """
-import json, pickle, sys, hf_mcan, huggingface_hub, transformers
+import contextlib, json, pickle, sys, hf_mcan, huggingface_hub, transformers
 first, second, data, token, cache = sys.argv[3:]
 hub, load = huggingface_hub.HfApi(token=token), transformers.AutoModelForVisualQuestionAnswering.from_pretrained
 commit = hf_mcan.publish(first, "team/revised", token=token).rpartition("/")[2]
@@ -55,13 +55,14 @@ models = {
     "before a later commit": at_first,
     "with a subfolder, a token and a cache": load("team/nested-closed", subfolder="v1", token=token, cache_dir=cache),
 }
-models["at a revision"].push_to_hub("team/restored", token=token)
 found = {"token is pickled": any(token.encode() in pickle.dumps(model) for model in models.values())}
 for name, model in models.items():
     try:
         found[name] = hf_mcan.evaluate(model, data)["accuracy"]
-    except hf_mcan.InputError as error:
+    except Exception as error:
         found[name] = str(error)
+with contextlib.suppress(hf_mcan.InputError):  # so that a refusal fails its own test alone
+    models["at a revision"].push_to_hub("team/restored", token=token)
 with open(f"{cache}.json", "w") as file:
     json.dump(found, file)
 """
