@@ -8,12 +8,15 @@ from typing import NamedTuple
 from PIL import Image
 
 from ..models.labels import label_key
+from ..questions.answers import NUMBERS
 
 KEPT_ANSWERS = 3
 MOST_TOKENS, MOST_WORDS = 8192, 12  # of a reply with its thoughts; of an open answer
 THOUGHT, THOUGHT_END = (re.compile(rf"[<◁\[]{slash}(?:think|thinking|thought)[>▷\]]", re.I) for slash in ("", "/"))
 _MARKUP = re.compile(r"</?answer>|<\|\w+\|>|\*\*")
 _LEAD = re.compile(r"\A.*^(?:the )?(?:final )?answer(?: is:?|:)\s", re.I | re.M | re.S)
+_ARTICLE = re.compile(r"^(an?|the) (?=\w\w|\w ?-)")
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d])( ?['’-] ?| )(?=[^\W\d])")
 _REFUSAL = re.compile(
     r"^(I['’ ](m|am|can|could|do|have|will|won|apolog|need|must)|sorry|unfortunately|please |as an ai|error:)"
     r"|\b(not sure|no idea|not enough information)"
@@ -38,8 +41,24 @@ class Teacher:
         raise NotImplementedError
 
 
-def best_of(scores: dict[str, float]) -> Answers:
-    return {answer: round(scores[answer], 4) for answer in sorted(scores, key=lambda one: -scores[one])[:KEPT_ANSWERS]}
+def best_of(scores: dict[str, float], choices: Sequence[str] | None = None) -> Answers:
+    """The likeliest answers. An answer's spellings add up under the likeliest of them, unless they are `choices`."""
+    spellings: dict[str, str] = {}
+    totals: dict[str, float] = {}
+    for answer in sorted(scores, key=lambda one: -scores[one]):
+        kept = answer if choices else spellings.setdefault(_spelling_key(answer), answer)
+        totals[kept] = totals.get(kept, 0) + scores[answer]
+    best = sorted(totals, key=lambda one: -totals[one])[:KEPT_ANSWERS]
+    return {answer: round(min(totals[answer], 1.0), 4) for answer in best}  # a sigmoid's scores may add up to more
+
+
+def _spelling_key(answer: str) -> str:
+    """The same for "two" and "2", "a dog" and "dog", or "t - shirt" and "tshirt".
+
+    The VQA evaluator's own steps would also join "B+" with "B-", and "vitamin A" with "vitamin".
+    """
+    words = _ARTICLE.sub("", label_key(answer)).split()
+    return _BETWEEN_LETTERS.sub("", " ".join(NUMBERS.get(word, word) for word in words))
 
 
 def chat_prompt(asked: Asked) -> str:

@@ -20,7 +20,7 @@ import hf_mcan
 from hf_mcan import InputError, load_examples
 from hf_mcan.labelling import server_teacher
 from hf_mcan.labelling.local_teachers import BlipTeacher
-from hf_mcan.labelling.teacher import Asked
+from hf_mcan.labelling.teacher import Asked, best_of
 from hf_mcan.processing.pictures import read_picture
 
 COLOUR, IS_RED = "What colour is it?", "Is it red?"
@@ -90,6 +90,43 @@ def test_blip_teaches_what_it_would_generate(blip, picture, monkeypatch):
     [ids] = model.generate(input_ids, pixels, interpolate_pos_encoding=True, max_new_tokens=12)
     assert teacher.blip.tokenizer.decode(ids[1:], skip_special_tokens=True) in free
     assert chosen.keys() == {"red", "no pink"} and sum(chosen.values()) == pytest.approx(1, abs=1e-3)
+
+
+def test_blip_adds_up_the_spellings_of_an_answer(blip, picture, tmp_path):
+    words = [{"red": "one", "green": "two", "blue": "2"}.get(word, word) for word in BLIP_WORDS]
+    model = hf.BlipForQuestionAnswering.from_pretrained(blip).requires_grad_(False)
+    decoder = model.text_decoder
+    for name, parameter in decoder.named_parameters():
+        parameter.fill_("LayerNorm.weight" in name)
+    # The bias alone chooses the first word, and the second place ends the answer.
+    head = decoder.cls.predictions
+    head.bias.fill_(-20)
+    for word, chance in {"one": 0.4, "two": 0.35, "2": 0.25}.items():
+        head.bias[words.index(word)] = math.log(chance)
+    decoder.bert.embeddings.position_embeddings.weight[1, 0] = 1
+    head.transform.dense.weight[0, 0] = 1
+    head.decoder.weight[words.index("[SEP]"), 0] = 20
+    model.save_pretrained(tmp_path / "blip")
+    hf.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path / "blip")
+
+    hf_mcan.label(picture, tmp_path / "a.csv", questions=["How many?"], teacher=tmp_path / "blip")
+    [row] = load_examples(tmp_path / "a.csv")
+    assert row["answers"] == ["two", "one"]
+    assert row["answer_scores"] == pytest.approx([0.6, 0.4], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "pair", [("2 dogs", "two dogs"), ("Dog", "a dog."), ("t - shirt", "tshirt"), ("man's", "man ' s")]
+)
+def test_spellings_are_one_answer_unless_they_are_choices(pair):
+    scores = {"other": 0.4, pair[0]: 0.3, pair[1]: 0.2}
+    assert list(best_of(scores).items()) == [(pair[0], 0.5), ("other", 0.4)]
+    assert best_of(scores, choices=list(scores)) == scores
+
+
+@pytest.mark.parametrize("pair", [("B+", "B-"), ("vitamin A", "vitamin"), ("1-2", "12"), ("-1", "1"), ("a", "the")])
+def test_different_answers_stay_apart(pair):
+    assert tuple(best_of(dict.fromkeys(pair, 0.5))) == pair
 
 
 class ChatServer(BaseHTTPRequestHandler):
