@@ -33,7 +33,8 @@ class Table:
 
     def refresh(self) -> bool:
         """Read the file again if it has changed, and say whether it had."""
-        if (content := self.file.read_bytes()) == self.content:
+        content = self._bytes()
+        if content == self.content:
             return False
         self.content = None
         examples = load_examples(self.file, images=self.images, columns=self.columns.chosen, encoding=self.encoding)
@@ -50,6 +51,16 @@ class Table:
         self.rows: list[dict[str, Any]] = examples.to_list()
         self.content = content
         return True
+
+    def _bytes(self) -> bytes:
+        try:
+            return self.file.read_bytes()
+        except FileNotFoundError as error:
+            raise InputError(
+                f"{self.file} has been moved, renamed or deleted. Put it back, or run the command on its new name."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot read {self.file}: {error.strerror}. Is it open in another program?") from error
 
     def _read(self, file: Path) -> list[str | None]:
         """The answers. Notes where each row is."""
@@ -85,7 +96,7 @@ class Table:
             answers = self._read(draft)
             if [label_key(one or "") for one in answers] != meant + [_meant(row, None) for row in added]:
                 raise InputError(f"{self.file} would not read back as meant, and is left as it is. Are cells merged?")
-            if self.file.read_bytes() != before:
+            if self._bytes() != before:
                 raise InputError(f"Another program has just changed {self.file}. Try again.")
             content = draft.read_bytes()
         for row, cells in changes.items():

@@ -1,6 +1,7 @@
 """What the pages' servers share."""
 
 import asyncio
+import errno
 import json
 import re
 import socket
@@ -29,11 +30,13 @@ class Running:
     def __init__(self, app: Any, port: int, held: ExitStack | None = None, host: str = LOOPBACK[0]) -> None:
         import uvicorn
 
-        family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         with held or ExitStack() as stack:
-            listener = stack.enter_context(socket.create_server((host, port), family=family))
+            listener = stack.enter_context(_listener(host, port))
             self.held = stack.pop_all()
-        self.local_url, app = f"http://{name}:{listener.getsockname()[1]}/", guarded(app) if host in LOOPBACK else app
+        name = f"[{host}]" if ":" in host else host
+        self.local_url = f"http://{name}:{listener.getsockname()[1]}/"
+        if host in LOOPBACK:
+            app = guarded(app)
         self.server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
         self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self.thread.start()
@@ -49,6 +52,15 @@ class Running:
         self.server.should_exit = True
         self.thread.join()
         self.held.close()
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(f"Port {port} is in use. Stop what uses it, or choose another with --port.") from error
+        raise InputError(f"Cannot serve on {host}, port {port}: {error.strerror}. Choose another address.") from error
 
 
 def html_page(file: Path) -> Any:

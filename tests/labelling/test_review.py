@@ -1,4 +1,6 @@
+import csv
 import json
+import shutil
 import urllib.request
 from contextlib import closing
 from urllib.error import HTTPError
@@ -45,6 +47,37 @@ def serving(table, port=0):
     return closing(hf_mcan.review(table, port=port, block=False))
 
 
+def read(table):
+    with table.open(newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+def answer_rows(page, answers):
+    """Returns the numbers of the rows that got them."""
+    numbers = []
+    for done, answer in enumerate(answers):
+        numbers.append(shown(page, done))
+        page.keyboard.type(f"{answer}\n")
+    shown(page, len(answers))
+    return numbers
+
+
+def walk(page, key, number):
+    page.keyboard.press(key)
+    expect(page.locator("#question")).to_have_text(f"{SCRIPT} {number}")
+    shown(page)
+
+
+def step(server, item=None, **request):
+    """What the page sends, about the row `item` if there is one."""
+    if item:
+        request |= {"id": item["id"], "seen": item["seen"]}
+    try:
+        return json.load(urllib.request.urlopen(f"{server.local_url}step", json.dumps(request).encode()))
+    except HTTPError as refusal:
+        return json.load(refusal)
+
+
 def test_a_person_reviews_by_keyboard_and_the_sample_is_scored_on(table, browser, encoder, tmp_path):
     original, seen = table.read_bytes(), []
     with serving(table) as server, browser(server.local_url, 390) as page:
@@ -83,18 +116,143 @@ def test_what_is_typed_is_what_is_saved(table, browser, answers):
     assert peoples(table) == meant
 
 
-def test_typing_during_a_save_is_kept_but_answers_no_unseen_row(table, browser):
+def test_a_slow_save_is_shown_and_what_is_typed_meanwhile_reaches_no_other_row(table, browser):
     with serving(table) as server, browser(server.local_url) as page:
-        first, held = shown(page), []
-        page.route("**/*", lambda route: held.append(route), times=1)
-        page.keyboard.type("red\nblind\nli")
-        while not held:
-            page.wait_for_timeout(10)
+        first = shown(page)
+        held = []
+        page.route("**/step", lambda route: held.append(route), times=1)
+        page.keyboard.type("red\n")
+        expect(page.locator("#answer")).to_have_value("red")
+        expect(page.locator("#status")).to_have_text("Saving “red”…")
+        page.keyboard.type("red\nr")
         held[0].continue_()
+        while page.locator("#progress").evaluate("bar => bar.value") == 0:
+            page.keyboard.type("e", delay=50)
+        page.keyboard.type("ed\n", delay=200)  # the word runs on, well after the next row has come
+        assert shown(page, 1) != first
+        expect(page.locator("#answer")).to_have_value("common")
+        expect(page.locator("#hint")).to_contain_text("not kept")
+        expect(page.locator("#status")).to_have_text(f"Saved “red” for “{SCRIPT} {first}”")
+    assert peoples(table) == {first: "red"}
+
+
+def test_typed_text_stays_with_its_row_until_it_is_saved(table, browser):
+    with serving(table) as server, browser(server.local_url) as page:
+        first = shown(page)
+        page.keyboard.type("navy")
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
         second = shown(page, 1)
-        page.keyboard.type("ght green\n")
+        assert peoples(table) == {first: "navy"}
+        page.keyboard.type("light gr")
+        walk(page, "ArrowUp", first)
+        expect(page.locator("#answer")).to_have_value("navy")
+        walk(page, "ArrowDown", second)
+        expect(page.locator("#answer")).to_have_value("light gr")
+        page.reload()
+        shown(page)
+        page.keyboard.type("een\n")
         shown(page, 2)
-    assert peoples(table) == {first: "red", second: "light green"}
+    assert peoples(table) == {first: "navy", second: "light green"}
+
+
+def test_back_passes_over_no_row_after_a_correction(table, browser):
+    with serving(table) as server, browser(server.local_url) as page:
+        first, second = answer_rows(page, ["red", "blue"])
+        walk(page, "ArrowUp", second)
+        walk(page, "ArrowUp", first)
+        page.keyboard.type("pink\n")
+        expect(page.locator("#question")).not_to_have_text(f"{SCRIPT} {first}")
+        shown(page)
+        walk(page, "ArrowUp", second)
+        walk(page, "ArrowUp", first)
+
+
+def test_a_change_made_elsewhere_is_reported_over_its_own_row(table, browser):
+    with serving(table) as server, browser(server.local_url) as page:
+        number = shown(page)
+        rows = read(table)
+        rows[number]["Answer"] = "navy"
+        write_table(table, rows)
+        page.keyboard.type("teal\n")
+        expect(page.locator("#error")).to_contain_text("changed this row")
+        expect(page.locator("#answer")).to_have_value("navy")
+        page.keyboard.press("Enter")
+        assert shown(page) == number
+        del rows[number]
+        write_table(table, rows)
+        page.keyboard.type("teal\n")
+        expect(page.locator("#error")).to_contain_text("removed this row")
+        assert shown(page) == number
+        page.keyboard.press("Enter")
+        expect(page.locator("#question")).not_to_have_text(f"{SCRIPT} {number}")
+        expect(page.locator("#answer")).to_have_value("common")
+    assert not peoples(table)
+
+
+def test_answers_that_an_older_copy_undid_can_be_put_back(table, browser):
+    older = read(table)
+    with serving(table) as server, browser(server.local_url) as page:
+        first, second = answer_rows(page, ["red", "common"])
+        older[second]["Answer"] = "navy"  # the spreadsheet's own edit, which must stay
+        write_table(table, older)
+        page.keyboard.press("ArrowDown")
+        expect(page.locator("#undone")).to_contain_text("1 answer that was saved here is no longer in the table")
+        page.locator("#restore").click()
+        expect(page.locator("#undone")).to_be_hidden()
+    assert peoples(table) == {first: "red", second: "navy"}
+    assert read(table)[first]["review"] == "sample"
+
+
+def test_an_undone_correction_is_found_after_a_restart_and_can_be_given_up(table):
+    table.chmod(0o600)
+    with serving(table) as server:
+        item = step(server)
+        step(server, item, answer="red")
+        older = table.read_bytes()
+        step(server, step(server, item), answer="pink")
+    table.write_bytes(older)
+    with serving(table) as server:
+        assert step(server)["undone"] == 1
+        assert step(server, forget=True)["undone"] == 0
+    assert table.read_bytes() == older
+    assert {file.stat().st_mode for file in table.parent.glob("*a.*")} == {table.stat().st_mode}
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda rows: rows[::-1], lambda rows: [row for row in rows if row["review"]] + rows[5:9]]
+)
+def test_a_sorted_or_edited_table_has_the_same_sample(table, edit):
+    with serving(table) as server:
+        for _ in range(2):
+            step(server, step(server), answer="red")
+        write_table(table, edit(read(table)))
+        assert not step(server)["sample"]
+
+
+def test_a_phone_shows_the_file_the_whole_picture_and_save(table, browser):
+    options = json.dumps([f"a rather long answer {number}" for number in range(9)])
+    write_table(table, [row | {"teacher_answers": options, "Answer": ""} for row in read(table)])
+    with serving(table) as server, browser(server.local_url) as page:
+        page.set_viewport_size({"width": 360, "height": 640})
+        for done in range(2):
+            shown(page, done)
+            for part in ("#accept", "#picture", "#question", "#answer", "#heading"):
+                expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+            page.locator("#options button").last.click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Review the answers in a.csv")
+
+
+def test_a_busy_port_and_a_moved_table_are_explained(table):
+    other = shutil.copy(table, table.with_name("b.csv"))
+    with serving(table) as server:
+        with pytest.raises(InputError, match="is in use.*--port"):
+            serving(other, urlsplit(server.local_url).port)
+        item = step(server)
+        moved = table.rename(table.with_name("c.csv"))
+        assert "has been moved" in step(server, item, answer="red")["error"]
+        moved.rename(table)
+        assert step(server, item, answer="red")["done"] == 1
 
 
 def test_a_button_does_what_it_says_and_a_double_click_does_it_once(table, browser):
@@ -151,9 +309,7 @@ def test_progress_skips_and_the_way_back_survive_a_restart_and_a_reload(table, b
             expect(page.locator("#done")).to_contain_text("1 skipped row is left")
             expect(page.locator("#command")).to_have_text(f"hf-mcan train {table} --output my-model")
             for row in (last, third, skipped, first):
-                page.keyboard.press("ArrowUp")
-                expect(page.locator("#question")).to_have_text(f"{SCRIPT} {row}")
-                shown(page)
+                walk(page, "ArrowUp", row)
             page.keyboard.type("blue\n")
             page.locator("#again").click()
             assert shown(page) == skipped
