@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 
 import torch
+from hf_mcan.features.grounding import grounder_scores, score_keys
 from measuring import publish
 
 import hf_mcan
 from hf_mcan.answering.answerer import Answerer
 from hf_mcan.evaluation.scores import question_score
 from hf_mcan.evaluation.summary import Outcome, percent
-from hf_mcan.features.grounding import grounder_scores, score_keys
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json

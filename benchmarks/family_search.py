@@ -17,7 +17,7 @@ MARGIN = 1.5  # the points by which a setting must beat the plainer one
 
 def search(parts, work, family):
     def accuracy(scale, rate):
-        settings = {"holdout": 0, "rehearsal": 0, "output_scale": scale, "learning_rate": rate * RATE}
+        settings = {"holdout": 0, "output_scale": scale, "learning_rate": rate * RATE}
         options = {"model": family, "preset": "fast", "epochs": EPOCHS, "settings": settings}
         return scored(work / f"{family}-{scale}-{rate}", parts["train"], parts["test"], **options)["accuracy"]
 

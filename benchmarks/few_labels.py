@@ -15,8 +15,8 @@ from transformers import pipeline
 import hf_mcan
 from hf_mcan.labelling.local_teachers import BlipTeacher
 from hf_mcan.labelling.teacher import Asked
-from hf_mcan.processing.grounder import DEFAULT_GROUNDER
 from hf_mcan.processing.pictures import read_picture
+from hf_mcan.processing.question_encoder import BLIP_VQA
 
 QUESTIONS = [
     "Is there a person in the picture?",
@@ -35,7 +35,7 @@ def student(data, work):
     scores = scored(work / "student", work / "coco.csv", test, settings={"holdout": 0})
     own = [[row["answer"] for row in test if row["question"] == question] for question in QUESTIONS]
     commonest = 100 * sum(answers.count(statistics.mode(answers)) for answers in own) / len(test)
-    vqa, teacher = pipeline("vqa", model=str(work / "student")), BlipTeacher(DEFAULT_GROUNDER, torch.device("cpu"))
+    vqa, teacher = pipeline("vqa", model=str(work / "student")), BlipTeacher(BLIP_VQA, torch.device("cpu"))
     asked, published = [Asked(question, None) for question in QUESTIONS], blip_asker()
     seconds = alternate(
         {

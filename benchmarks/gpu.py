@@ -18,7 +18,7 @@ from hf_mcan.features.joining import Questions
 from hf_mcan.questions.references import Votes
 from hf_mcan.support.escaping import markdown_table
 from hf_mcan.training.recipes import PAPER_RECIPES
-from hf_mcan.training.trainer import fit
+from hf_mcan.training.trainer import train_with_recipe
 
 ON_GPU = DEVICE == "cuda"
 QUESTIONS, IMAGES, ROUNDS = (443_757, 10_000, 50) if ON_GPU else (256, 20, 1)
@@ -46,7 +46,8 @@ def epoch_seconds():
         questions, processor = generated(Path(folder, "store"))
         answerer = Answerer(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
         started = time.perf_counter()
-        fit(answerer, replace(PAPER_RECIPES["mcan-small"], epochs=1), questions, None, Path(folder, "run"), seed=0)
+        recipe = replace(PAPER_RECIPES["mcan-small"], epochs=1)
+        train_with_recipe(answerer, recipe, questions, None, Path(folder, "run"), seed=0)
         return time.perf_counter() - started
 
 

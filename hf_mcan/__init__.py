@@ -6,6 +6,7 @@ Importing this package registers its models, processor and pipeline with `transf
 from .answering.collator import VQACollator
 from .answering.explanation import Explanation, ask, explain
 from .answering.predicting import predict
+from .checkpoints import pretrained
 from .conversion.converting import convert
 from .evaluation.evaluating import evaluate
 from .evaluation.scores import METRIC_PATH, vqa_score
@@ -16,6 +17,7 @@ from .features.opening import load_regions
 from .features.store import FeatureStore
 from .labelling.labeller import label
 from .labelling.reviewer import review
+from .models.answer_head import VQAForAnswering
 from .models.configuration_ban import BANConfig
 from .models.configuration_butd import BUTDConfig
 from .models.configuration_dcn import DCNConfig
@@ -30,7 +32,7 @@ from .models.modeling_dcn import DCNForVisualQuestionAnswering, DCNModel
 from .models.modeling_hiecoatt import HieCoAttForVisualQuestionAnswering, HieCoAttModel
 from .models.modeling_mcan import MCANForVisualQuestionAnswering, MCANLayer, MCANModel
 from .models.modeling_mfb import MFBForVisualQuestionAnswering, MFBModel
-from .models.modeling_vqa import VQAForAnswering, VQAModel
+from .models.modeling_vqa import VQAModel
 from .models.outputs import VQAModelOutput
 from .models.pipeline import VQAPipeline, register_tasks
 from .plugins import load_plugins
@@ -48,6 +50,7 @@ from .sharing.web import serve
 from .support.errors import InputError
 from .training.comparison import compare
 from .training.demonstration import demo
+from .training.distilling import distill
 from .training.families import FAMILIES, Family, register_family
 from .training.options import Options
 from .training.preparing import prepare
@@ -100,6 +103,7 @@ __all__ = [
     "compare",
     "convert",
     "demo",
+    "distill",
     "evaluate",
     "explain",
     "export",
@@ -111,6 +115,7 @@ __all__ = [
     "normalize_answer",
     "predict",
     "prepare",
+    "pretrained",
     "publish",
     "register_backbone",
     "register_family",
@@ -122,5 +127,5 @@ __all__ = [
 ]
 
 MCANProcessor.cached_regions = cached_regions  # type: ignore[method-assign, assignment]
-register_tasks()
+register_tasks(pretrained())
 load_plugins()

@@ -15,7 +15,7 @@ from typer import Argument, Context, Option
 
 from . import options as o
 from .options import library_keywords, with_flags
-from .printing import say, say_answers, say_inspection, say_json, say_scores
+from .printing import say, say_answers, say_inspection, say_json, say_question, say_scores
 
 app = typer.Typer(
     help="Train, score and ask MCAN and other co-attention models for visual question answering.",
@@ -64,11 +64,11 @@ def library() -> ModuleType:
 
 @app.command()
 def demo(context: Context, output: o.Output = Path("demo-model"), device: o.Device = "auto") -> None:
-    """Train on a small public data set, score the model, and answer a question."""
-    result = library().demo(**library_keywords(context))
+    """Ask the pretrained model about a photograph, and then fine-tune it on a small public data set."""
+    result = library().demo(**library_keywords(context), on_answer=say_question)
+    say(f"\nThe heatmap of that answer is in {result['heatmap']}\n\nAfter fine-tuning on easy-VQA:")
     say_scores(result["scores"])
-    say(f"\n{result['image']}\n{result['question']}")
-    say_answers(result["answers"])
+    say_question(f"{result['image']}\n{result['question']}", result["answers"])
 
 
 @app.command()
@@ -92,7 +92,7 @@ def train(
     batch_size: Annotated[int | None, Option(help="Questions in one update.", rich_help_panel=o.MODEL)] = None,
     learning_rate: Annotated[float | None, Option(help="The peak rate.", rich_help_panel=o.MODEL)] = None,
 ) -> None:
-    """Train a model on questions about images, and save it."""
+    """Fine-tune the pretrained model on questions about images, or train another, and save it."""
     record = library().train(**library_keywords(context, "as_json"))
     if as_json:
         return say_json(record)
@@ -101,6 +101,29 @@ def train(
         say(f"On {scored}" + (", before the final fit on all of them:" if record["refitted"] else ":"))
         say_scores(record["scores"])
     return say(f"Saved in {output}")
+
+
+@app.command()
+def distill(
+    context: Context,
+    pictures: Annotated[list[Path], Argument(metavar="PICTURES...", help="Folders of pictures, without labels.")],
+    pool: Annotated[list[str], Option(metavar="DATA", help="Questions to ask from, with answers and picture ids.")],
+    output: o.Output,
+    eval: Annotated[list[str] | None, Option(metavar="DATA", help="Data to score on, and never to train on.")] = None,
+    teacher: Annotated[str | None, Option(help="A BLIP-VQA's folder or Hub id.")] = None,
+    epochs: Annotated[int | None, Option(min=0, help="Passes over the teacher's answers.")] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any config or recipe field. May repeat.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**31, help="Seeds the weights and the order of the data.")] = 0,
+    resume: Annotated[bool, Option("--resume", metavar="", help="Go on with the run in the output folder.")] = False,
+    overwrite: o.Overwrite = False,
+    device: o.Device = "auto",
+) -> None:
+    """Pretrain a model on a teacher's answers, as mcan-base was."""
+    if scores := library().distill(**library_keywords(context))["scores"]:
+        say_scores(scores)
+    say(f"Saved in {output}")
 
 
 @app.command()

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 DATA, MODEL = "Data", "Model"
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its id on the Hub.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, its id on the Hub, or mcan-base.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Tables, benchmark files, or saved or Hub data sets.")]
 Output = Annotated[Path, Option("--output", "-o", help="Where to write the result.")]
 Overwrite = Annotated[bool, Option("--overwrite", metavar="", help="Replace what is in the output folder.")]

@@ -11,8 +11,7 @@ BASELINES = {
     "by_chance": "Picking a choice at random",
     "commonest_answer_accuracy": "Always answering {!r}",
     "question_only_accuracy": "From the question alone",
-    "network_accuracy": "The network alone",
-    "grounder_accuracy": "The grounder alone",
+    "teacher_accuracy": "Its teacher",
     "parent_accuracy": "The model that it started from",
 }
 
@@ -32,6 +31,11 @@ def say_answers(answers: list[dict[str, Any]]) -> None:
         say(f"{one['score']:.3f}  {one['answer']}")
     if not answers:
         say("The model does not know.")
+
+
+def say_question(question: str, answers: list[dict[str, Any]]) -> None:
+    say(f"\n{question}")
+    say_answers(answers)
 
 
 def say_inspection(found: dict[str, Any]) -> None:

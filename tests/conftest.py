@@ -5,15 +5,28 @@ import shlex
 import shutil
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
-from helpers import BLIP_WORDS, QUICK, TINY_TRANSFORMER, make_encoder, make_shapes, make_text_encoder
+from helpers import (
+    BLIP_WORDS,
+    LISTED,
+    QUICK,
+    TINY_TRANSFORMER,
+    make_encoder,
+    make_shapes,
+    make_text_encoder,
+    write_table,
+)
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
+from hf_mcan.training import distilling
+from hf_mcan.training.recipes import PRESETS
 from hf_mcan_cli.app import main
 
 settings.register_profile(
@@ -113,27 +126,56 @@ def blip(tmp_path_factory):
     model = hf.BlipForQuestionAnswering(config)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)  # BLIP's own start is too small for a picture to matter
+    for name, parameter in model.text_encoder.named_parameters():  # and this would drown the question's words
+        if "LayerNorm.weight" in name:
+            torch.nn.init.ones_(parameter)
+        elif "word_embeddings" not in name:
+            parameter.data *= 0.4
     model.save_pretrained(folder := tmp_path_factory.mktemp("blip"))
     hf.BertTokenizer(vocab={word: index for index, word in enumerate(BLIP_WORDS)}).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
-def grounded(blip, shapes, default_parts, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("grounded")
-    settings = QUICK["settings"] | {"grounder": str(shutil.copytree(blip, folder / "blip"))}
-    options = default_parts | {"epochs": 20, "settings": settings}
-    hf_mcan.train(shapes / "train.csv", folder / "model", preset="balanced", **options)
-    shutil.rmtree(folder / "blip")
-    assert len(hf.AutoConfig.from_pretrained(folder / "model").probe_shape) == 4  # it reads the grounder's state too
-    return folder / "model"
+def pool(tmp_path_factory):
+    asked = {"What colour is it?": "pink", "Is it red?": "yes", "Is it blue?": "red green", "What is it?": "it is"}
+    rows = [{"image_id": n, "question": text, "answer": answer} for n in range(3) for text, answer in asked.items()]
+    return write_table(tmp_path_factory.mktemp("pool") / "pool.csv", rows)
 
 
 @pytest.fixture(scope="session")
-def default_parts(blip, text_encoder, tmp_path_factory):
-    """Keywords for a tiny model that has every part of the default."""
+def pretrained(blip, shapes, pool, tmp_path_factory):
+    """A tiny `mcan-base`, whose teacher's own folder is gone."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    teacher = shutil.copytree(blip, folder / "blip")
+    settings = {"hidden_size": 32, "intermediate_size": 32, "pool_size": 32, "batch_size": 32}
+    with mock.patch.object(distilling, "common_answers", lambda: LISTED):
+        hf_mcan.distill(shapes / "images", pool, folder / "model", teacher=teacher, epochs=10, settings=settings)
+    shutil.rmtree(teacher)
+    return folder / "model"
+
+
+@pytest.fixture
+def tiny_presets(pretrained, blip, monkeypatch):
+    for name in ("balanced", "best"):
+        tiny = replace(PRESETS[name], question_encoder=str(blip), start=str(pretrained))
+        monkeypatch.setitem(PRESETS, name, tiny)
+
+
+@pytest.fixture(scope="session")
+def fine_tuned(pretrained, shapes, tmp_path_factory):
+    """A tiny default model."""
+    folder = tmp_path_factory.mktemp("fine-tuned") / "model"
+    settings = {"final_fit": False, "question_only": False}
+    hf_mcan.train(shapes / "train.csv", folder, from_model=pretrained, epochs=20, learning_rate=5e-3, settings=settings)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def default_parts(blip, tmp_path_factory):
+    """Keywords for a tiny model from random weights that has every kind of frozen part."""
     encoder = make_encoder("siglip-with-text", tmp_path_factory.mktemp("siglip"))
-    return {"encoder": encoder, "text_encoder": text_encoder, "settings": {"grounder": str(blip), "hidden_size": 32}}
+    return {"encoder": encoder, "text_encoder": str(blip), "settings": {"hidden_size": 32}}
 
 
 @pytest.fixture(scope="session")

@@ -22,13 +22,14 @@ QUICK = {
     "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False, "question_only": False},
 }
 BLIP_WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] what colour is it ? red green blue yes no pink".split()  # noqa: SIM905
+LISTED = ["yes", "no", "red", "green", "blue", "red blue", "what"]  # the tiny pretrained model's answers
 WORDS, WIDTH, ANSWERS = 23, 10, 7
 TINY_TRANSFORMER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 # Every registered family, and the variants that take other code paths.
 VARIANTS = {name: (name, {}) for name in hf_mcan.FAMILIES} | {
     "mcan-deep-boxes": ("mcan", {"num_hidden_layers": 2, "use_boxes": True, "box_dim": 6, "num_glimpses": 2}),
-    "mcan-id-ga": ("mcan", {"layer": "id-ga", "question_encoder": "positions"}),
+    "mcan-id-ga": ("mcan", {"layer": "id-ga", "question_encoder": "positions", "word_shortcut": True}),
     "mcan-stacking": ("mcan", {"layer": "sa-ga", "cascade": "stacking", "num_hidden_layers": 2}),
     "mcan-pretrained": (
         "mcan",

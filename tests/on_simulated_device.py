@@ -32,11 +32,11 @@ def family(name):
 
 def default_model(data, picture, **parts):
     """Through a user's `Trainer`, and then fine-tuned by the command."""
-    parts = hf_mcan.prepare(data, preset="balanced", epochs=1, **parts)
+    parts = hf_mcan.prepare(data, epochs=1, **parts)
     (trainer := Trainer(**parts.with_recipe(folder / "default", disable_tqdm=True))).train()
     parts.mix()
     trainer.save_model()
-    hf_mcan.train(data, folder / "tuned", from_model=folder / "default", epochs=1, settings={"rehearsal": 0})
+    hf_mcan.train(data, folder / "tuned", from_model=folder / "default", epochs=1)
     return [hf_mcan.ask(folder / "tuned", picture, "Is it red?", device=one)[0]["score"] for one in ("auto", "cpu")]
 
 

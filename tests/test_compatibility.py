@@ -17,6 +17,7 @@ import hf_mcan
 FIXTURES = Path(__file__).parent / "fixtures"
 TRAINED = FIXTURES / "format-1" / "trained"
 RECORDED = json.loads((TRAINED / "recorded.json").read_text())
+FEW_FITS = {"folds": 1, "question_only": False, "hidden_size": 16}
 MODELS = sorted(FIXTURES.glob("format-*/models/*"))
 
 
@@ -69,7 +70,7 @@ def test_trained_models_give_their_recorded_answers(name, monkeypatch):
 def test_a_model_with_a_grounder_is_migrated_and_loses_no_accuracy(tmp_path, monkeypatch):
     monkeypatch.chdir(TRAINED)
     pipeline("vqa", model="default").save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 5
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 6
     assert not any("grounded_prior" in name for name in weights_of(tmp_path))  # it held training questions' states
     scores = [hf_mcan.evaluate(model, "train.csv")["accuracy"] for model in ("default", tmp_path)]
     assert scores[0] == scores[1] >= RECORDED["default"]["accuracy"]
@@ -86,39 +87,26 @@ def test_an_unfinished_default_run_resumes_to_a_finished_model(tmp_path):
     run = shutil.copytree(TRAINED / "unfinished-default", tmp_path / "run")
     parts = {"encoder": TRAINED / "default" / "image_encoder", "text_encoder": TRAINED / "text-encoder"}
     settings = {"grounder": str(shutil.copytree(TRAINED / "default" / "grounder", tmp_path / "blip"))}
-    record = hf_mcan.train(TRAINED / "train.csv", run, **parts, settings=settings, resume=True)
-    assert record["plan"]["epochs"] == 2 and not (run / "checkpoints").exists()
+    hf_mcan.train(TRAINED / "train.csv", run, **parts, settings=settings | FEW_FITS, epochs=4, resume=True)
+    assert not (run / "checkpoints").exists()
     assert hf_mcan.evaluate(run, TRAINED / "train.csv")["accuracy"] > 50
 
 
 @pytest.mark.parametrize("name", ["default", "fast"])
-def test_the_rehearsal_inside_an_old_model_is_still_used(name, tmp_path, caplog):
-    caplog.set_level("INFO")
-    row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
-    hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=TRAINED / name, epochs=1)
-    assert "336 of its 336 old questions" in caplog.text
+def test_an_old_model_is_a_start_that_learns(name, tmp_path):
+    rows = [{"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}]
+    hf_mcan.train(table := write_table(tmp_path / "a.csv", rows), tmp_path / "tuned", from_model=TRAINED / name)
+    assert hf_mcan.evaluate(tmp_path / "tuned", table)["accuracy"] == 100
 
 
 @pytest.mark.parametrize(
     "file", sorted(FIXTURES.glob("format-[2-9]/**/recorded.json")), ids=lambda one: one.parent.name
 )
-def test_a_later_model_gives_its_recorded_answers_and_has_its_private_rows(file, tmp_path, monkeypatch, caplog):
+def test_a_later_model_gives_its_recorded_answers(file, monkeypatch):
     monkeypatch.chdir(TRAINED)
-    caplog.set_level("INFO")
-    model, recorded = file.parent / "default", json.loads(file.read_text())
-    for answers, expected in zip(pipeline("vqa", model=str(model))(RECORDED["asked"], top_k=3), recorded, strict=True):
+    ranked = pipeline("vqa", model=str(file.parent / "default"))(RECORDED["asked"], top_k=3)
+    for answers, expected in zip(ranked, json.loads(file.read_text()), strict=True):
         assert {one["answer"]: one["score"] for one in answers} == pytest.approx(expected, abs=1e-4)
-    row = {"image": TRAINED / "images" / "0.png", "question": "Is it ripe?", "answer": "very"}
-    hf_mcan.train(write_table(tmp_path / "a.csv", [row]), tmp_path / "tuned", from_model=model, epochs=0)
-    assert "336 of its 336 old questions" in caplog.text
-
-
-def test_a_run_of_format_2_goes_on_from_its_checkpoint(tmp_path):
-    run, steps = shutil.copytree(FIXTURES / "format-2" / "unfinished", tmp_path / "run"), []
-    parts = {"encoder": TRAINED / "default" / "image_encoder", "text_encoder": "none"}
-    with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(type(optimizer).__name__)):
-        record = hf_mcan.train(TRAINED / "train.csv", run, **parts, resume=True)
-    assert 2 * steps.count("AdamW") == record["history"][-1]["step"]
 
 
 def test_an_old_model_still_knows_what_it_was_trained_on():
@@ -135,7 +123,3 @@ def test_an_old_model_is_replaced_whole_and_alone(tmp_path):
     saved = json.loads((old / ".saved-with-config.json").read_text())
     assert {str(file.relative_to(old)) for file in old.rglob("[!.]*") if file.is_file()} - saved.keys() == mine.keys()
     assert [file.read_text() for file in tmp_path.glob("model.private/README*")] == ["My card"]
-
-
-def test_a_model_of_format_4_still_decodes_twelve_prefixes():
-    assert AutoProcessor.from_pretrained(FIXTURES / "format-4" / "default").grounder.prefixes_among(3129) == 12

@@ -17,7 +17,6 @@ import hf_mcan
 from hf_mcan.processing.backbones import BACKBONES
 from hf_mcan.questions.layouts import LAYOUTS
 from hf_mcan.training import recipes
-from hf_mcan.training.recipes import PRESETS
 from hf_mcan_cli.app import app
 
 PAGES = [ROOT / "README.md", ROOT / "MODEL_CARD.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,7 +40,7 @@ def anchors(page):
 
 
 @pytest.fixture
-def readers_folder(shapes, trained, encoder, text_encoder, blip, picture, tmp_path, monkeypatch):
+def readers_folder(shapes, trained, tiny_presets, encoder, text_encoder, blip, picture, tmp_path, monkeypatch):
     shutil.copytree(shapes, tmp_path, dirs_exist_ok=True)
     for name in ("more.csv", "validation.csv"):
         shutil.copy(shapes / "test.csv", tmp_path / name)
@@ -50,8 +49,9 @@ def readers_folder(shapes, trained, encoder, text_encoder, blip, picture, tmp_pa
     monkeypatch.setattr(hf_mcan.training.choosing, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
-    monkeypatch.setattr(hf_mcan.labelling.labeller, "DEFAULT_GROUNDER", str(blip))
-    monkeypatch.setitem(PRESETS, "balanced", PRESETS["balanced"] | {"grounder": str(blip)})
+    monkeypatch.setattr(hf_mcan.labelling.labeller, "BLIP_VQA", str(blip))
+    for name in ("MOST_TUNING_EPOCHS", "FEWEST_TUNING_STEPS"):
+        monkeypatch.setattr(recipes, name, 1)
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
     monkeypatch.setattr(hf_mcan.training.holdout, "MIN_QUESTIONS", 1)
     with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):

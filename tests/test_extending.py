@@ -15,8 +15,8 @@ from hf_mcan.processing import backbones
 from hf_mcan.questions.layouts import LAYOUTS
 
 # A folder imports only from those before it. The first two import nothing else, as checkpoints carry them.
-FOLDERS = ["models", "processing", "support", "questions", "features", "saving", "answering", "evaluation", "training"]
-FOLDERS += ["conversion", "labelling", "sharing"]
+FOLDERS = ["models", "processing", "checkpoints", "support", "questions", "features", "formats", "saving", "answering"]
+FOLDERS += ["evaluation", "training", "conversion", "labelling", "sharing"]
 
 EVERY_COMMAND = """
 import shlex, sys

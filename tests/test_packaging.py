@@ -49,6 +49,12 @@ def test_the_trainer_example(example, shapes, encoder, tmp_path):
     assert hf_mcan.evaluate(tmp_path, shapes / "test.csv")["accuracy"] > 90
 
 
+def test_the_accelerate_example(example, shapes, pretrained, tmp_path):
+    assert "held-out pictures" in example("train_with_accelerate.py", shapes / "train.csv", tmp_path, pretrained)
+    before, after = (hf_mcan.evaluate(one, shapes / "test.csv")["accuracy"] for one in (pretrained, tmp_path))
+    assert after > before + 20
+
+
 def test_the_ablations_example(example, tmp_path, monkeypatch):
     from hf_mcan_cli.app import app
 

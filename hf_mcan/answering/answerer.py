@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..features.answer_vectors import cached_vectors
-from ..features.grounding import grounder_scores
 from ..features.joining import DataOptions, QuestionReader, Questions, inputs_of
-from ..models.choices import ChoiceMasks, Choices, offering
-from ..models.modeling_vqa import VQAForAnswering
+from ..features.question_inputs import question_inputs
+from ..models.answer_head import VQAForAnswering
+from ..models.choices import Choices, Offer, Ranked
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..questions.answer_list import AnswerList
@@ -29,9 +29,10 @@ from .collator import IMAGE_INPUTS, VQACollator
 from .workers import CONTEXT, worker_count
 
 BATCH_SIZE = 64
+MOST_CHECKED = 10_000  # questions, where a long one is only remarked on
 MANY_BATCHES = 100  # which repay the start of loader workers
 
-Reduce = Callable[[VQAForAnswering, Tensor, Choices], list]  # from a batch's logits, something for each question
+Reduce = Callable[[Offer, Tensor, Choices], list]  # from a batch's logits, something for each question
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Answerer:
         if written and getattr(examples.features.get("image"), "dtype", None) == "string":
             check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
         check_ours(*written)
-        questions = reader.join(examples, self.processor.encoder, self.processor.grounder)
+        questions = reader.join(examples, self.processor.encoder, self.processor.question_encoder)
         check_fit(self.model, self.processor, questions)
         return questions, examples
 
@@ -96,8 +97,8 @@ class Answerer:
         finally:
             self.model.train(was_training)
 
-    def answers(self, questions: Questions, top_k: int = 1) -> list[list[dict[str, Any]]]:
-        return self._map(questions, lambda model, logits, choices: model.top_answers(logits, top_k, choices))
+    def answers(self, questions: Questions, top_k: int = 1) -> list[list[Ranked]]:
+        return self.map(questions, lambda offer, logits, choices: offer.rank(logits, choices, top_k))
 
     def covers(self, questions: Questions) -> list[bool]:
         """For each question, whether any answer that may be given is right."""
@@ -106,24 +107,20 @@ class Answerer:
         pairs = zip(questions.columns["answers"], questions.choices, strict=True)
         return [bool(choices or known.targets(answers)) for answers, choices in pairs]
 
-    def logits(self, questions: Questions) -> list[Tensor]:
-        return self._map(questions, lambda _, logits, __: [row.clone() for row in logits.float().cpu()])
-
-    def _map(self, questions: Questions, reduce: Reduce) -> list:
+    def map(self, questions: Questions, reduce: Reduce) -> list:
         rows = sorted(range(len(questions)), key=questions.columns["image_id"].__getitem__)  # so that images are shared
         batches = my_share([rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)])
         results: list[tuple[int, Any]] = []
         with self.evaluating(), within_memory("One question does not fit. Use fewer regions, or another --device."):
             choices = questions.choices
-            model, processor = offering(self.model, self.processor, choices, cached_vectors(self.processor))
-            grounded = grounder_scores(processor, questions)
-            collate = VQACollator(processor, None, questions.regions, self.text_states, True, grounded)
-            masks = ChoiceMasks(model.config.answers, self.model.config.num_labels, self.barred)
-            loaded = progress(_loader(questions, batches, collate, model.device), "Answering", "batches", leave=False)
-            for inputs, batch in zip(loaded, batches, strict=True):
+            offer = Offer(self.model, self.processor, choices, cached_vectors(self.processor), self.barred)
+            cached = question_inputs(offer.processor, questions)
+            collate = VQACollator(offer.processor, None, questions.regions, self.text_states, True, cached)
+            loader = _loader(questions, batches, collate, self.model.device)
+            for inputs, batch in zip(progress(loader, "Answering", "batches", leave=False), batches, strict=True):
                 offered = [choices[row] for row in batch]
-                logits = _run(model, inputs | {"choice_mask": masks(offered)})
-                results += zip(batch, reduce(model, logits, offered), strict=True)
+                logits = _run(self.model, inputs | offer.inputs(offered))
+                results += zip(batch, reduce(offer, logits, offered), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
@@ -136,31 +133,35 @@ def _loader(questions: Any, batches: list[list[int]], collate: VQACollator, devi
     return DataLoader(questions, batch_sampler=batches, collate_fn=collate, generator=torch.Generator(), **options)
 
 
-def _run(model: VQAForAnswering, inputs: dict[str, Tensor]) -> Tensor:
+def _run(model: VQAForAnswering, inputs: dict[str, Any]) -> Tensor:
     """The logits. A batch that does not fit in memory is run in halves."""
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     try:
-        return model(**{name: value.to(model.device) for name, value in inputs.items()}, return_dict=True).logits
+        on_device = {name: value.to(model.device) for name, value in tensors.items()}
+        return model(**inputs | on_device, return_dict=True).logits
     except (MemoryError, RuntimeError) as error:
         if len(inputs["input_ids"]) == 1 or not is_out_of_memory(error):
             raise
-    images, half = inputs.get("image_index", slice(None)), len(inputs["input_ids"]) // 2
-    rows = {name: one[images] if name in IMAGE_INPUTS else one for name, one in inputs.items() if name != "image_index"}
+    images = tensors.pop("image_index", slice(None))
+    rows = {name: value[images] if name in IMAGE_INPUTS else value for name, value in tensors.items()}
+    others = {name: value for name, value in inputs.items() if not isinstance(value, Tensor)}
+    half = len(inputs["input_ids"]) // 2
     halves = ({name: value[part] for name, value in rows.items()} for part in (slice(half), slice(half, None)))
-    return torch.cat([_run(model, one) for one in halves])
+    return torch.cat([_run(model, others | one) for one in halves])
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:
-    """Refuse regions that the model was not made for, and say how many questions are too long for it."""
+    """Refuse, before any answering, regions that the model was not made for and questions that are too long."""
     regions = questions.first_regions()
     processor.check_source(regions.encoder)
     if isinstance(regions, Regions) and (width := regions.features.shape[1]) != model.config.visual_feat_dim:
         raise InputError(
             f"The model takes regions of width {model.config.visual_feat_dim}, and these are {width} wide."
         )
-    limit = processor.max_question_length
-    # Tokenising everything would slow a large run's start, and few short English questions can be over the limit.
-    texts = questions.columns["question"]
-    long = [text for text in texts if len(text) > 3 * limit or text.count(" ") >= limit or not text.isascii()]
-    ids = processor.tokenizer(long, return_attention_mask=False, verbose=False).input_ids if long else []
-    if cut := [text for text, tokens in zip(long, ids, strict=True) if len(tokens) > limit]:
-        logger.warning(f"{len(cut):,} questions are over {limit} tokens and are cut short, such as {cut[0][:200]!r}.")
+    # Tokenising everything would slow a large run's start, and no token is shorter than a byte.
+    shortest = processor.max_question_length - processor.tokenizer.num_special_tokens_to_add() - 1
+    long = [
+        text for text in dict.fromkeys(questions.columns["question"]) if len(text.encode(errors="replace")) > shortest
+    ]
+    if long:
+        processor.token_ids(long[:MOST_CHECKED] if processor.cuts_questions else long)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..features.grounding import Grounded, score_key
+from ..features.question_inputs import QuestionInputs
 from ..models.choices import ChoiceMasks
 from ..processing.processor import MCANProcessor
 from ..questions.answer_list import AnswerList
@@ -16,7 +16,7 @@ from ..questions.references import References
 from ..support.errors import InputError
 
 IMAGE_INPUTS = ("visual_feats", "visual_attention_mask", "visual_pos", "whole_region", "pixel_values")
-VISUAL_INPUTS = (*IMAGE_INPUTS, "grounded_feats")
+VISUAL_INPUTS = (*IMAGE_INPUTS, "text_feats", "grounded_feats")  # all that depend on the picture
 
 
 def token_key(ids: Sequence[int]) -> str:
@@ -34,7 +34,7 @@ class VQACollator:
         regions: Image id to `Regions`, from `load_regions` or `extract`. Without it, each batch's images are encoded.
         text_states: A frozen text encoder's (tokens, width) outputs, by `token_key`.
         share_images: Put a repeated image in the batch once, with an `image_index`.
-        grounded: A grounder's scores, by `score_key`. Without them, it answers each batch.
+        question_inputs: What the processor's question encoder gave. Without it, that encoder reads each batch.
         allow_unknown: A question whose answers are all outside the config's list gets labels of 0, as in the papers.
     """
 
@@ -45,11 +45,15 @@ class VQACollator:
         regions: Mapping[str, Any] | None = None,
         text_states: Mapping[str, Any] | None = None,
         share_images: bool = False,
-        grounded: Grounded | None = None,
+        question_inputs: QuestionInputs | None = None,
         allow_unknown: bool = False,
     ) -> None:
-        self.processor, self.regions, self.grounded = processor, regions, grounded
-        self.text_states, self.share_images, self.allow_unknown = text_states, share_images, allow_unknown
+        self.processor = processor
+        self.regions = regions
+        self.text_states = text_states
+        self.share_images = share_images
+        self.question_inputs = question_inputs
+        self.allow_unknown = allow_unknown
         self.config = config
         self.answers = None if config is None else AnswerList.of(config)
         self.choice_masks = None if config is None else ChoiceMasks(config.answers)
@@ -74,27 +78,31 @@ class VQACollator:
         choices = [example.get("choices") for example in examples]
         if (mask := self.choice_masks(choices) if self.choice_masks and any(choices) else None) is not None:
             batch["choice_mask"] = mask.numpy()
-        batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples, mask)
+        batch |= _padded(examples, VISUAL_INPUTS) or self._visual_inputs(examples, batch["input_ids"].shape[1], mask)
         batch |= _padded(examples, ["labels"]) or self._labels(examples)
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
-    def _visual_inputs(self, examples: Sequence[Mapping[str, Any]], choice_mask: Any) -> dict[str, np.ndarray]:
-        inputs, questions = {}, [example.get("question", "") for example in examples]
-        if self.regions is None or (self.processor.grounder and self.grounded is None and "image" in examples[0]):
+    def _visual_inputs(
+        self, examples: Sequence[Mapping[str, Any]], words: int, choice_mask: torch.Tensor | None
+    ) -> dict[str, np.ndarray]:
+        inputs = {}
+        reads_pictures = self.processor.question_encoder is not None and self.question_inputs is None
+        if self.regions is None or (reads_pictures and "image" in examples[0]):
             images = self.processor.to_regions([example["image"] for example in examples])
         else:
             keys = [
                 str(one["image_id"]) if one.get("image_id") is not None else file_id(one["image"]) for one in examples
             ]
-            if self.grounded is not None:
-                asked = map(score_key, keys, questions, (example.get("choices") for example in examples))
-                inputs["grounded_feats"] = np.concatenate(list(map(self.grounded, asked)))
-            if self.share_images:
+            if self.share_images and not reads_pictures:
                 rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-                inputs["image_index"], keys = np.array([rows[key] for key in keys]), list(rows)
+                inputs["image_index"] = np.array([rows[key] for key in keys])
+                keys = list(rows)
             images = [self.regions[key] for key in keys]
-        if self.grounded is None:
-            inputs |= self.processor.ground(images, questions, choice_mask)
+        if self.question_inputs is not None:
+            inputs |= self.question_inputs(examples, words)
+        else:
+            questions = [example.get("question", "") for example in examples]
+            inputs |= self.processor.read_with_pictures(images, questions, words, choice_mask)
         # The store's fp16 is widened in the model, after the padding is gone and on its device.
         dtype = getattr(_array_of(images[0]), "dtype", np.float32)
         return inputs | self.processor.pad_regions(images, dtype)

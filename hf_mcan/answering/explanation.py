@@ -12,7 +12,7 @@ from PIL import Image
 from ..features.cache import file_digest
 from ..features.matching import match_features
 from ..features.opening import load_regions
-from ..models.choices import batch_for, checked
+from ..models.choices import NOT_OFFERED, Offer, Ranked, above, checked
 from ..processing.pictures import read_picture
 from ..processing.regions import Regions, boxes_with_whole
 from ..questions.image_files import IMAGE_SUFFIXES
@@ -37,10 +37,10 @@ MAP_AXES = {
 class Explanation:
     """
     Args:
-        answers: The best answers, as the pipeline gives them.
-        heatmap: (height, width) of the picture: how far the best answer's logit falls when that place is hidden.
+        ranked: The best answers. `answers` has them as the pipeline gives them.
+        heatmap: (height, width) of the picture: how far the best answer's log-odds fall when that place is hidden.
             It is (20, 20) without a picture, and None if the regions have no places.
-        word_evidence: Each word as it was written, and how far the logit falls without it.
+        word_evidence: Each word as it was written, and how far they fall without it.
         words: The question's tokens.
         word_weights, region_weights: The network's final attention, averaged over glimpses.
         maps: A (layers, heads, from, to) array for each of `text_attentions`, `visual_attentions` and
@@ -49,7 +49,7 @@ class Explanation:
     """
 
     question: str
-    answers: list[dict[str, Any]]
+    ranked: list[Ranked]
     words: list[str]
     word_weights: np.ndarray
     picture: Image.Image | None
@@ -60,15 +60,22 @@ class Explanation:
     heatmap: np.ndarray | None
     word_evidence: list[tuple[str, float]]
 
+    @property
+    def answers(self) -> list[dict[str, Any]]:
+        return above(self.ranked, None)
+
     @classmethod
     def of(
         cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5, choices: Any = None
     ) -> Self:
         processor, picture = answerer.processor, None if image is None else read_picture(image)
         given, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
-        model, inputs, output = _answered(answerer, given, question, offered, output_attentions=True)
-        regions, best = _regions_read(answerer, inputs, given), int(output.logits.argmax())
-        words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
+        offer, inputs, output = _answered(answerer, given, question, offered, output_attentions=True)
+        model = answerer.model
+        regions = _regions_read(answerer, inputs, given)
+        [ranked] = offer.rank(output.logits, offered, top_k)
+        best = offer.masks.find(ranked[0].answer) if offered[0] else int(output.logits.argmax())
+        words = processor.tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])
         # Models from OpenVQA also weigh their own padding, which is left out here.
         sizes = {"text": len(words), "visual": len(regions.features[: processor.max_regions])}
         maps = {
@@ -82,11 +89,9 @@ class Explanation:
         levels = {name: Level.of(written, on_words[own], regions, on_regions[own]) for name, own in glimpses.items()}
 
         def logits(images: Sequence[Any], questions: Sequence[str]) -> np.ndarray:
-            grown, batch = batch_for(
-                answerer.model, processor, processor.to_regions(images), questions, offered * len(images)
-            )
+            batch = offer.batch(processor.to_regions(images), questions, offered * len(images))
             with answerer.evaluating():
-                return grown(**batch.to(grown.device), return_dict=True).logits[:, best].float().cpu().numpy()
+                return _evidence(model, model(**batch, return_dict=True).logits.float(), best).cpu().numpy()
 
         by_word = word_evidence(logits, given, [text for text, _ in written])
         if picture is not None and processor.encoder is not None:
@@ -94,8 +99,8 @@ class Explanation:
         else:
             heat = region_evidence(logits, regions, question) if model.model.image_blocks is None else None
         heat = heat if heat is None or picture is None else resized(heat, picture.size)
-        answers, weights = model.top_answers(output.logits, top_k, offered)[0], on_regions.mean(0)
-        return cls(question, answers, words, on_words.mean(0), picture, regions, weights, maps, levels, heat, by_word)
+        weights = on_regions.mean(0)
+        return cls(question, ranked, words, on_words.mean(0), picture, regions, weights, maps, levels, heat, by_word)
 
     def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> Any:
         """Draw the heatmap, the answers and the words' evidence. Returns a matplotlib figure.
@@ -124,10 +129,19 @@ def _regions_of(answerer: Answerer, image: Any, regions: Any) -> Any:
 
 
 def _answered(answerer: Answerer, regions: Any, question: str, offered: list, **options: bool) -> tuple[Any, Any, Any]:
-    """The model that has these choices, its inputs and its output."""
+    """These choices' `Offer`, the model's inputs and its output."""
     with answerer.evaluating():
-        model, inputs = batch_for(answerer.model, answerer.processor, [regions], [question], offered)
-        return model, inputs, model(**inputs.to(model.device), **options, return_dict=True)
+        offer = Offer(answerer.model, answerer.processor, offered)
+        inputs = offer.batch([regions], [question], offered)
+        return offer, inputs, answerer.model(**inputs, **options, return_dict=True)
+
+
+def _evidence(model: Any, logits: torch.Tensor, answer: Any) -> torch.Tensor:
+    """The log-odds of one answer. Under a softmax, a logit means nothing apart from its rivals."""
+    if model.config.loss == "bce":
+        return logits[:, answer]
+    rivals = logits.index_fill(1, torch.tensor([answer], device=logits.device), NOT_OFFERED)
+    return logits[:, answer] - rivals.logsumexp(1)
 
 
 @torch.no_grad()
@@ -202,10 +216,10 @@ def ask(
     image, regions = _looked_up(answerer, image, None, features, top_k)
     if plot is None:
         regions, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
-        grown, _, output = _answered(answerer, regions, question, offered)
-        [answers] = grown.top_answers(output.logits, top_k, offered)
+        offer, _, output = _answered(answerer, regions, question, offered)
+        [ranked] = offer.rank(output.logits, offered, top_k)
     else:
         explanation = Explanation.of(answerer, image, question, regions, top_k, choices)
         explanation.plot(plot, layer, head)
-        answers = explanation.answers
-    return [one for one in answers if not one["score"] < (threshold or 0)]
+        ranked = explanation.ranked
+    return above(ranked, threshold)

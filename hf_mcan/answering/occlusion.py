@@ -1,6 +1,6 @@
-"""Where the evidence for an answer lies: how far its logit falls when a part of the picture or a word is hidden.
+"""Where the evidence for an answer lies: how far its log-odds fall when a part of the picture or a word is hidden.
 
-The whole model is asked again each time (Zeiler and Fergus 2014), so the evidence of every expert counts.
+The whole model is asked again each time (Zeiler and Fergus 2014), so what the frozen encoders see counts too.
 """
 
 from collections.abc import Callable, Sequence

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ..features.joining import DataOptions
+from ..models.choices import above
 from ..questions.asking import asked_of
 from ..questions.examples import load_examples
 from ..questions.rewriting import as_records
@@ -53,7 +54,8 @@ def predict(
         top_k: Add the `top_k` best answers with their scores.
         expect: A questions file whose ids the predictions must match exactly.
         questions, choices: Ask these of every picture in `data`, which is then a folder; see `label`.
-        threshold: An answer that scores less is None: the model does not know.
+        threshold: An answer that scores less is None: the model does not know. Choices are judged by their
+            scores against all the model's answers.
     """
     if format is None and output is not None and format_of(output) in (*WRITERS, *UNWRITTEN):
         check_table_name(output)
@@ -71,9 +73,12 @@ def predict(
     ids, rows = _ids(examples, format), asked.columns["row"]
     id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])
     records = []
-    for row, best in zip(rows, answerer.answers(asked, top_k or 1), strict=True):
-        record = {id_name: ids[row], answer_name: None if best[0]["score"] < (threshold or 0) else best[0]["answer"]}
-        records.append(record | ({"score": best[0]["score"]} if scores else {}) | ({"top_k": best} if top_k else {}))
+    for row, ranked in zip(rows, answerer.answers(asked, top_k or 1), strict=True):
+        best = ranked[0]
+        record = {id_name: ids[row], answer_name: best.answer if above([best], threshold) else None}
+        record |= {"score": best.score} if scores else {}
+        record |= {"top_k": [one.as_dict() for one in ranked]} if top_k else {}
+        records.append(record)
     if output is not None and is_main_process():
         if format == "json" or format in SERVERS:
             write_table(output, records, "json")

@@ -8,7 +8,7 @@ import torch
 
 from ..features.cache import cache_for, fill
 from ..features.store import ArrayStore
-from ..models.modeling_vqa import VQAForAnswering
+from ..models.answer_head import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from .collator import token_key
 

@@ -9,7 +9,8 @@ import yaml
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
-from ..models.modeling_vqa import OPENVQA_REGIONS, OPENVQA_WORDS, VQAForAnswering
+from ..models.answer_head import VQAForAnswering
+from ..models.modeling_vqa import OPENVQA_REGIONS, OPENVQA_WORDS
 from ..processing.processor import MCANProcessor
 from ..saving.writing import check_replaceable, saving_model
 from ..support.errors import InputError, listing, reading
@@ -72,7 +73,8 @@ def _convert(
         raise InputError(f"OpenVQA's {family.upper()} for GQA and CLEVR is not supported; its VQA models are.")
     model = _build(family, weights, settings, labels, len(tokenizer))
     regions = None if is_grid else OPENVQA_REGIONS
-    return model, MCANProcessor(tokenizer, None, longest or OPENVQA_WORDS, regions, "the authors' feature files")
+    source = "the authors' feature files"
+    return model, MCANProcessor(tokenizer, None, longest or OPENVQA_WORDS, regions, source, cuts_questions=True)
 
 
 def _read_weights(checkpoint: StrPath) -> dict[str, Tensor]:

@@ -40,7 +40,7 @@ def write_report(
         asked, cell = questions[row], images[questions[row]["row"]]["image"] if images else {}
         picture, name = _thumbnail(cell), Path((cell or {}).get("path") or "").name
         if is_explained := bool(picture and answerer.processor.encoder and place < HEATMAPS):
-            regions = None if answerer.processor.grounder else questions.regions[asked["image_id"]]
+            regions = None if answerer.processor.question_encoder else questions.regions[asked["image_id"]]
             heat: Any = Explanation.of(answerer, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
             picture = overlay(picture, heat)
         found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "is_explained": is_explained}

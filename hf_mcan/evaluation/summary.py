@@ -24,21 +24,27 @@ NUMBER = re.compile(r"\d*\.?\d+")
 
 @dataclass
 class Outcome:
-    """For each question: the best answer, the model's score for it, and what that answer earns."""
+    """For each question: the best answer, the model's score for it, and what that answer earns.
+
+    `open_confidence` is what a threshold goes by. It differs from `confidence` only among choices.
+    """
 
     answers: list[str]
     confidence: np.ndarray
     scores: np.ndarray
+    open_confidence: np.ndarray
 
     def select(self, rows: list[int]) -> Self:
-        return type(self)([self.answers[row] for row in rows], self.confidence[rows], self.scores[rows])
+        answers = [self.answers[row] for row in rows]
+        return type(self)(answers, self.confidence[rows], self.scores[rows], self.open_confidence[rows])
 
     @classmethod
     def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
         best = [answers[0] for answers in answerer.answers(questions)]
         pairs = zip(best, references_of(questions), strict=True)
-        scores = [question_score(one["answer"], references, variant) for one, references in pairs]
-        return cls([one["answer"] for one in best], np.array([one["score"] for one in best]), np.array(scores))
+        scores = [question_score(one.answer, references, variant) for one, references in pairs]
+        answers, confidence, open_confidence = zip(*best, strict=True)
+        return cls(list(answers), np.array(confidence), np.array(scores), np.array(open_confidence))
 
 
 def percent(values: Any) -> float:
@@ -78,7 +84,7 @@ def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant
     covered = answerer.covers(questions)
     [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
-    shuffled = None if answerer.processor.grounder else shuffle_pictures(questions)  # it would double the work
+    shuffled = None if answerer.processor.question_encoder else shuffle_pictures(questions)  # it would double the work
     scores = {
         "accuracy": percent(outcome.scores),
         "questions": len(questions),
@@ -166,11 +172,11 @@ def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dic
 
 def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
     """If only answers that score at least `threshold` are given: the share answered, and their accuracy."""
-    descending = np.sort(outcome.confidence)[::-1]
+    descending = np.sort(outcome.open_confidence)[::-1]
     thresholds = dict.fromkeys(float(descending[math.ceil(len(descending) * share / 100) - 1]) for share in COVERAGES)
     return [
         {
-            "coverage": percent(kept := outcome.confidence >= one),
+            "coverage": percent(kept := outcome.open_confidence >= one),
             "accuracy": percent(outcome.scores[kept]),
             "threshold": one,
         }

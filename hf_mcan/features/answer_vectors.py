@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,4 +45,4 @@ def patch_projection(encoder: ImageEncoder, width: int) -> Tensor:
 def cached_vectors(processor: MCANProcessor) -> Callable[[Sequence[str]], Tensor | None]:
     """What `processor.answer_vectors` gives, through the cache."""
     encoder = processor.encoder
-    return lambda answers: answer_vectors(encoder, answers) if encoder and encoder.has_text_tower else None
+    return partial(answer_vectors, encoder) if encoder and encoder.has_text_tower else processor.answer_vectors

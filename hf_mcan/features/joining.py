@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
-from ..processing.grounder import Grounder
+from ..processing.question_encoder import QuestionEncoder
 from ..processing.regions import Regions
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
@@ -65,7 +65,7 @@ class Questions:
 
     columns: dict[str, list]
     regions: Mapping[str, Any]
-    sources: Mapping[str, Any] = field(default_factory=dict)  # the pictures themselves, for a grounder
+    sources: Mapping[str, Any] = field(default_factory=dict)  # the pictures themselves, for a question encoder
 
     def __len__(self) -> int:
         return len(self.columns["question"])
@@ -187,8 +187,8 @@ class QuestionReader:
             scored = labelled(rows_of_split(examples, "validation", data)) if has_own else None
         return ExamplesRead(training, scored, data)
 
-    def join(self, examples: Any, encoder: ImageEncoder | None, grounder: Grounder | None = None) -> Questions:
-        """Find or encode every example's regions. A grounder with the encoder's tower reads the questions meanwhile."""
+    def join(self, examples: Any, encoder: ImageEncoder | None, reader: QuestionEncoder | None = None) -> Questions:
+        """Find or encode every example's regions. A `reader` with the encoder's tower reads the questions too."""
         columns, sources = _text_columns(examples), {}  # type: ignore[var-annotated]
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
@@ -204,7 +204,7 @@ class QuestionReader:
             problems |= cache_thumbnails(sources)
             usable, asked = self._usable(keys, problems), zip(keys, columns["question"], strict=True)
             readable = {key: source for key, source in sources.items() if key not in problems}
-            regions = _encoded(encoder, grounder, asked, readable)
+            regions = encoded(encoder, reader, asked, readable)
         questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions, sources)
         return questions.select(usable) if len(usable) < len(keys) else questions
 
@@ -229,13 +229,13 @@ class QuestionReader:
         return usable
 
 
-def _encoded(encoder: ImageEncoder, grounder: Grounder | None, asked: Asked, sources: dict) -> Mapping[str, Any]:
+def encoded(encoder: ImageEncoder, reader: QuestionEncoder | None, asked: Asked, sources: dict) -> Mapping[str, Any]:
     if encoder.gives_pixels:
         return PixelSource(encoder, sources)
     store = cache_for(encoder.identity, FeatureStore, encoder)
     pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
-    if grounder and grounder.has_tower_of(encoder):
-        encode_with_questions(store, encoder, grounder, asked, pending)
+    if reader and reader.has_tower_of(encoder):
+        encode_with_questions(store, encoder, reader, asked, pending)
     else:
         encode_into(store, encoder, pending, Origin)
     return store

@@ -16,16 +16,18 @@ from .store import HEADER, ArrayStore, FeatureStore, Store
 
 def cached_regions(processor: MCANProcessor, images: Sequence[Any], questions: Sequence[str]) -> list[Any]:
     """For each image, its regions or else itself. A decoded picture may have been edited, so it is never looked up."""
-    encoder, grounder, found = processor.encoder, processor.grounder, list(images)
+    encoder = processor.encoder
+    reader = processor.question_encoder
+    found = list(images)
     for row, (image, question) in enumerate(zip(images, questions, strict=True)):
         file = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
         if not encoder or not (isinstance(file, bytes) or (isinstance(file, str) and os.path.isfile(file))):  # noqa: PTH113
             continue
         regions = _store(encoder.identity, FeatureStore, encoder).get(key := file_digest(file))
-        states = _store(states_identity(grounder), ArrayStore, grounder) if grounder else {}
+        states = _store(states_identity(reader), ArrayStore, reader) if reader else {}
         state = states.get(state_key(key, question))
-        if regions is not None and (state is not None or not grounder):
-            found[row] = replace(regions, grounder_state=state)
+        if regions is not None and (state is not None or not reader):
+            found[row] = replace(regions, word_states=state)
     return found
 
 

@@ -1,4 +1,4 @@
-"""A grounder's states of each question, read against its picture. They serve any list of answers."""
+"""A question encoder's states of each question, read against its picture, computed once and cached."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from ..processing.encoder import ImageEncoder
-from ..processing.grounder import BATCH_SIZE, Grounder
 from ..processing.processor import NEEDS_PICTURES
+from ..processing.question_encoder import BATCH_SIZE, QuestionEncoder
 from ..processing.regions import Regions
 from ..support.errors import InputError
 from .cache import cache_for, fill
@@ -22,51 +22,51 @@ UNSAVED_STATES = 4096
 Asked = Iterable[tuple[str, str]]  # pictures' keys, each with a question
 
 
-def state_key(picture: str, question: str, *_: Any) -> str:
+def state_key(picture: str, question: str) -> str:
     return f"{picture}\n{question}"
 
 
-def states_identity(grounder: Grounder) -> str:
-    return f"question states by {grounder.identity}"
+def states_identity(reader: QuestionEncoder) -> str:
+    return f"question states by {reader.identity}"
 
 
-def question_states(grounder: Grounder, asked: Asked, sources: Mapping[str, Any]) -> ArrayStore:
+def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Any]) -> ArrayStore:
     """By `state_key`."""
-    store = cache_for(states_identity(grounder), ArrayStore, grounder)
+    store = cache_for(states_identity(reader), ArrayStore, reader)
     pending = _by_picture(one for one in asked if state_key(*one) not in store)
     if pending.keys() - sources.keys():
         raise InputError(NEEDS_PICTURES)
 
     def encode(keys: list[str]) -> Iterator[np.ndarray]:
         pairs = groupby((key.split("\n", 1) for key in keys), lambda pair: pair[0])
-        for _, states in _read(grounder, {picture: [text for _, text in own] for picture, own in pairs}, sources):
+        for _, states in _read(reader, {picture: [text for _, text in own] for picture, own in pairs}, sources):
             yield from states.values()
 
     keys = (state_key(picture, text) for picture, own in pending.items() for text in own)
-    fill(store, keys, encode, "questions", grounder.device)
+    fill(store, keys, encode, "questions", reader.device)
     return store
 
 
 def encode_with_questions(
-    store: FeatureStore, encoder: ImageEncoder, grounder: Grounder, asked: Asked, sources: Mapping[str, Any]
+    store: FeatureStore, encoder: ImageEncoder, reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Any]
 ) -> None:
-    """Encode `sources` with the grounder's tower, and read their questions while each picture's patches are at hand.
+    """Encode `sources` with the reader's tower, and read their questions while each picture's patches are at hand.
 
     The patches are twenty times the size of the regions, and so are not cached.
     """
-    states = cache_for(states_identity(grounder), ArrayStore, grounder)
+    states = cache_for(states_identity(reader), ArrayStore, reader)
     pending = _by_picture(one for one in asked if one[0] in sources)
 
     def encode(pictures: list[str]) -> Iterator[Regions]:
         unsaved: dict[str, np.ndarray] = {}
-        for count, (image, own) in enumerate(_read(grounder, {key: pending[key] for key in pictures}, sources), 1):
+        for count, (image, own) in enumerate(_read(reader, {key: pending[key] for key in pictures}, sources), 1):
             unsaved |= own
             if len(unsaved) >= UNSAVED_STATES or count == len(pictures):
                 states.add((key, one, None) for key, one in unsaved.items())
                 unsaved = {}
-            yield from grounder.regions(image[None], encoder)
+            yield from reader.regions(image[None], encoder)
 
-    fill(store, pending, encode, "images", grounder.device, Origin)
+    fill(store, pending, encode, "images", reader.device, Origin)
 
 
 def _by_picture(asked: Asked) -> dict[str, list[str]]:
@@ -78,14 +78,14 @@ def _by_picture(asked: Asked) -> dict[str, list[str]]:
 
 
 def _read(
-    grounder: Grounder, asked: dict[str, list[str]], sources: Mapping[str, Any]
+    reader: QuestionEncoder, asked: dict[str, list[str]], sources: Mapping[str, Any]
 ) -> Iterator[tuple[Tensor, dict[str, np.ndarray]]]:
     """Each encoded picture, and its questions' states by `state_key`."""
     with ThreadPoolExecutor(READERS) as pool:
         # One picture's few questions would spend most of their time fetching the weights.
         for count, alike in groupby(asked.items(), lambda one: len(one[1])):
-            while batch := dict(islice(alike, max(1, min(grounder.batch_size, BATCH_SIZE // count)))):
-                images = grounder.encode_images(list(pool.map(lambda key: pixels_of(sources[key], grounder), batch)))
-                states = iter(grounder.encode_questions(images, [text for own in batch.values() for text in own]))
+            while batch := dict(islice(alike, max(1, min(reader.batch_size, BATCH_SIZE // count)))):
+                images = reader.encode_images(list(pool.map(lambda key: pixels_of(sources[key], reader), batch)))
+                states = iter(reader.encode_questions(images, [text for own in batch.values() for text in own]))
                 for (picture, own), image in zip(batch.items(), images, strict=True):
                     yield image, {state_key(picture, text): next(states) for text in own}

@@ -15,8 +15,8 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from ..features.cache import file_digest
 from ..features.encoding import report_problems, unreadable
 from ..models.configuration_vqa import VQAConfig
-from ..processing.grounder import DEFAULT_GROUNDER
 from ..processing.pictures import read_picture
+from ..processing.question_encoder import BLIP_VQA
 from ..questions.asking import asked_of
 from ..questions.cells import SPREADSHEET_ERRORS
 from ..questions.decoding import encoded
@@ -81,7 +81,7 @@ def label(
     logger.info(what_was_read(examples))
     if "image" not in examples.column_names:
         raise InputError("The data has image ids and no paths. Say where they are, with --images.")
-    name = str(teacher or DEFAULT_GROUNDER)
+    name = str(teacher or BLIP_VQA)
     journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), name if server else public_names(name)[0])
     with held(output):
         old = table.rows if (table := _opened(output, encoding)) else []

@@ -12,10 +12,10 @@ from transformers import AutoProcessor
 from ..answering.answerer import Answerer
 from ..models.pipeline import VQAPipeline
 from ..processing.encoder import has_quick_bf16
-from ..processing.grounder import BATCH_SIZE, Grounder
+from ..processing.grounder import Grounder
 from ..processing.pretrained import load_whole, loading
+from ..processing.question_encoder import BATCH_SIZE
 from .teacher import (
-    KEPT_ANSWERS,
     MOST_TOKENS,
     THOUGHT,
     THOUGHT_END,
@@ -29,6 +29,7 @@ from .teacher import (
 
 LONGEST_ANSWER = 12  # tokens
 LONGEST_REPLY = 64  # tokens of a chat model's, after any thoughts
+CANDIDATES = 6  # more than are kept, since several may be spellings of one answer
 UNLIKELY = 0.05
 
 
@@ -38,12 +39,13 @@ class OwnTeacher(Teacher):
         self.vqa = VQAPipeline(model=answerer.model, processor=answerer.processor, device=device)
 
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
-        ranked = self.vqa([{"image": picture} | one._asdict() for one in asked], top_k=KEPT_ANSWERS)
-        return [best_of({one["answer"]: one["score"] for one in answers}) for answers in ranked]
+        ranked = self.vqa([{"image": picture} | one._asdict() for one in asked], top_k=CANDIDATES)
+        scores = ({one["answer"]: one["score"] for one in answers} for answers in ranked)
+        return [best_of(own, one.choices) for own, one in zip(scores, asked, strict=True)]
 
 
 class BlipTeacher(Teacher):
-    """An answer's score is the probability of all its tokens. It sees pictures as a grounder does."""
+    """An answer's score is the probability of all its tokens."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.grounder = Grounder.from_name(name).in_half(True).to(device)
@@ -61,7 +63,7 @@ class BlipTeacher(Teacher):
             if one.choices:
                 scores = torch.from_numpy(self.grounder.score([states[row]], one.choices)[0]).softmax(0)
                 found[row] = dict(zip(one.choices, scores.tolist(), strict=True))
-        return list(map(best_of, found.values()))
+        return [best_of(found[row], one.choices) for row, one in enumerate(asked)]
 
     def _written(self, states: list[Any], rows: list[int]) -> dict[int, dict[str, float]]:
         """Follow each question's likely first tokens greedily."""
@@ -72,14 +74,15 @@ class BlipTeacher(Teacher):
             tokens = context[1].new_tensor([[self.blip.start, *path[1]] for path in paths])
             causal = tokens.new_ones(1, length := tokens.shape[1], length).tril()
             following = self.blip.decoder(*context)(tokens, causal[:, -1].cumsum(1) - 1, causal)[:, -1]
-            best = following.exp().topk(KEPT_ANSWERS if length == 1 else 1)
+            best = following.exp().topk(CANDIDATES if length == 1 else 1)
             longer = []
             for (row, ids, score), chances, nexts in zip(
                 paths, best.values.tolist(), best.indices.tolist(), strict=True
             ):
                 for chance, token in zip(chances, nexts, strict=True):
                     if token == self.blip.end or len(ids) == LONGEST_ANSWER:
-                        found[row][self.blip.tokenizer.decode(ids, skip_special_tokens=True)] = score * chance
+                        text = self.blip.tokenizer.decode(ids, skip_special_tokens=True)
+                        found[row][text] = found[row].get(text, 0) + score * chance
                     elif chance > UNLIKELY or token == nexts[0]:
                         longer.append((row, [*ids, token], score * chance))
             paths = longer
@@ -125,7 +128,7 @@ class ChatTeacher(Teacher):
             is_thinking = bool(THOUGHT.search(tail := self.tokenizer.decode(ids[-6:]))) and not THOUGHT_END.search(tail)
             may_think = is_thinking or self.tokenizer.decode(scores.argmax()).lstrip().startswith(("<", "◁", "[THINK"))
             if one.choices and not may_think:
-                answers.append(best_of(self._ranked(scores, cache, one.choices)))
+                answers.append(best_of(self._ranked(scores, cache, one.choices), one.choices))
             else:
                 answers.append(self._written(scores, cache, one.choices, is_thinking))
         return answers

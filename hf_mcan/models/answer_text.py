@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .answer_rows import AnswerRows
 from .configuration_vqa import VQAConfig
 from .layers import ZeroLinear, unit_length
 from .mentions import Mentions
@@ -12,6 +13,7 @@ from .refusals import ModelInputError
 from .rows import masked_softmax
 
 NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions", "mention_attention")  # in the config
+MOST_WORDS = 2**16  # of a question encoder whose vocabulary the model does not hold
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
 SHARPNESS = 2  # of the attention, as a multiple of the standardised match
@@ -69,7 +71,9 @@ class AnswerText(nn.Module):
         self.gate = ZeroLinear(fused_size, 1, bias=False) if prior else None
         if prior:
             self.feature_gate = ZeroLinear(fused_size, width, bias=False)
-        self.mentions = Mentions(fused_size, answers, config.vocab_size) if config.answer_mentions else None
+        self.mentions = (
+            Mentions(fused_size, answers, config.vocab_size or MOST_WORDS) if config.answer_mentions else None
+        )
         self.verdict = ZeroLinear(1, width, bias=False) if verdict else None
         self.attention = MentionAttention(width, fused_size) if config.attends_by_mentions else None
         self.register_buffer("vectors", torch.empty(answers, width))
@@ -94,15 +98,31 @@ class AnswerText(nn.Module):
     def centred(self, answers: Tensor) -> Tensor:
         return unit_length(answers - self.text_centre)
 
-    def add_answers(self, vectors: Tensor | None, tokens: list[list[int]]) -> None:
-        """An answer with no vector gets nothing from the query."""
-        blank = self.vectors.new_zeros(len(tokens), self.vectors.shape[1])
-        self.vectors = torch.cat([self.vectors, blank if vectors is None else self.centred(vectors.to(blank))])
+    def placed(self, vectors: Tensor | None, count: int) -> Tensor:
+        """New answers' vectors, centred and scaled as the known ones are. Without any, they match nothing."""
+        if vectors is None:
+            return self.vectors.new_zeros(count, self.vectors.shape[1])
+        return self.centred(vectors.to(self.vectors)) * self.vectors.norm(dim=1).max()
+
+    def add_answers(self, rows: AnswerRows) -> None:
+        assert rows.vectors is not None and rows.tokens is not None
+        self.vectors = torch.cat([self.vectors, rows.vectors])
         if self.mentions is not None:
-            self.mentions.add_answers(tokens)
+            self.mentions.add_answers(rows.tokens)
+
+    def rescale(self, scale: float) -> None:
+        self.vectors *= scale
+        if self.mentions is not None:
+            self.mentions.gate.weight.mul_(scale)
 
     def forward(
-        self, fused: Tensor, input_ids: Tensor, attention_mask: Tensor, whole_image: Tensor | None, cells: Tensor | None
+        self,
+        fused: Tensor,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        whole_image: Tensor | None,
+        cells: Tensor | None,
+        extra: AnswerRows | None = None,
     ) -> Tensor:
         if self.training and not (self.has_vectors or torch.compiler.is_compiling()):
             if not self.text_centre.any():
@@ -111,6 +131,7 @@ class AnswerText(nn.Module):
                     "with `hf_mcan.prepare`, or turn them off."
                 )
             self.has_vectors = True
+        vectors = self.vectors if extra is None or extra.vectors is None else torch.cat([self.vectors, extra.vectors])
         query = fused.new_zeros(1, self.vectors.shape[1]) if self.projection is None else self.projection(fused)
         if whole_image is not None:
             image = (unit_length(whole_image.to(self.spread.dtype)) - self.image_centre) / self.spread
@@ -118,11 +139,28 @@ class AnswerText(nn.Module):
         if self.gate is not None:
             query = query + (1 + self.gate(fused) + GATE_RATE * self.feature_gate(fused)) * image
         if self.mentions is None:
-            return query @ self.vectors.T
-        mentioned = self.mentions.find(input_ids, attention_mask)  # (batch, answers)
+            return query @ vectors.T
+        mentioned = self.mentions.find(input_ids, attention_mask, extra.tokens if extra else None)  # (batch, answers)
         if self.verdict is not None:
-            subject = unit_length(mentioned * self.mentions.rarity @ self.vectors)
+            subject = unit_length(mentioned[:, : self.vectors.shape[0]] * self.mentions.rarity @ self.vectors)
             query = query + self.verdict((subject * image).sum(-1, keepdim=True))
         if self.attention is not None:
             query = query + self.attention(fused, subject, cells)
-        return query @ self.vectors.T + self.mentions.gate(fused) * mentioned
+        return query @ vectors.T + self.mentions.gate(fused) * mentioned
+
+
+def whole_image_of(features: Tensor, real: Tensor, boxes: Tensor | None, row: Tensor | None) -> Tensor:
+    """(images, width): the region at `row`, or else the one with the largest box. It is zero with no regions."""
+    if features.shape[1] == 0:
+        return features.new_zeros(features.shape[0], features.shape[2])
+    if row is None:
+        if boxes is None:
+            raise ModelInputError("This model reads the whole picture's region. Pass `whole_region` or `visual_pos`.")
+        area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+        row = area.to(real.device).masked_fill(~real, -1).argmax(1)
+    return features[torch.arange(features.shape[0], device=features.device), row.long()] * real.any(1, keepdim=True)
+
+
+def cells_of(features: Tensor, real: Tensor, whole_image: Tensor) -> Tensor:
+    """The regions, with zeros for padding and for the whole picture."""
+    return torch.where((real & (features != whole_image[:, None]).any(2))[..., None], features, 0)

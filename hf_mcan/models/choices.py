@@ -1,117 +1,152 @@
-"""Answers that a model was not trained with, and questions that offer their own choices."""
+"""Questions that offer their own choices, and the ranking of answers."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from .labels import label_key
-from .layers import unit_length
+from .answer_rows import AnswerRows, VectorsOf, rows_for
+from .labels import label_key, plain_text
 from .refusals import ModelInputError
 
 NOT_OFFERED = -3e4  # a logit; it fits in fp16
-SHARPNESS = 20  # of the likeness between answers, as a multiple of their cosine
-MOST_CHOICES, MOST_TOKENS, BATCH_SIZE = 1000, 32, 256
+MOST_CHOICES = 1000
 LONGEST_CHOICE = 10_000
 
-Vectors = Callable[[Sequence[str]], Tensor | None]
 Choices = Sequence[Sequence[str] | None]  # each question's, or None for an open one
 
 
-def add_answers(
-    model: Any, processor: Any, wanted: Sequence[str], vectors_of: Vectors, by_likeness: bool = False
-) -> None:
-    """In place. `by_likeness`, a new answer starts from the known ones that read like it, and not as a rare one.
+class Ranked(NamedTuple):
+    answer: str
+    score: float  # a question's choices share 1
+    confidence: float  # the score against every answer that the model knows, which is low if no choice fits
 
-    Otherwise they are to be trained, so the network gets a say in any that were left to the grounder.
-    """
-    places = {label_key(one): index for index, one in enumerate(model.config.answers)}
-    if names := list({label_key(one): one for one in wanted if label_key(one) not in places}.values()):
-        _grow(model, processor, names, vectors_of, by_likeness)
-    if model.mix is not None and not by_likeness:
-        places |= {label_key(one): index for index, one in enumerate(names, model.config.num_labels - len(names))}
-        weights = model.mix.network_weights
-        weights[[places[label_key(one)] for one in wanted]] = weights.max()
+    def as_dict(self) -> dict[str, Any]:
+        return {"score": self.score, "answer": self.answer}
 
 
-def _grow(model: Any, processor: Any, names: list[str], vectors_of: Vectors, by_likeness: bool) -> None:
-    is_scored = not by_likeness or model.mix is None or bool(model.mix.new_weight)  # or it is left to the grounder
-    vectors = vectors_of(names) if model.answer_text is not None and is_scored else None
-    likeness = _likeness(model, processor, names, vectors) if by_likeness and is_scored else None
-    model.grow_head(names, vectors, processor.answer_tokens(names), likeness)
-    processor.answers = model.config.answers
+def above(ranked: Sequence[Ranked], threshold: float | None) -> list[dict[str, Any]]:
+    return [one.as_dict() for one in ranked if not one.confidence < (threshold or 0)]
 
 
-@torch.no_grad()
-def _likeness(model: Any, processor: Any, names: Sequence[str], vectors: Tensor | None) -> Tensor:
-    """(names, known answers), with rows that sum to 1."""
-    if vectors is not None:
-        known = model.answer_text.vectors.float()
-        new = model.answer_text.centred(vectors.to(known))
-    else:
-        known, new = (_as_words(model, processor, texts) for texts in (model.config.answers, names))
-        known, new = unit_length(known - known.mean(0)), unit_length(new - known.mean(0))
-    return (SHARPNESS * new @ known.T).softmax(1)
-
-
-def _as_words(model: Any, processor: Any, texts: Sequence[str]) -> Tensor:
-    """The mean of each text's word vectors, as the model reads a question."""
-    means = []
-    for start in range(0, len(texts), BATCH_SIZE):
-        tokens = processor.tokenize([text[:200] for text in texts[start : start + BATCH_SIZE]], MOST_TOKENS)
-        ids, mask = (torch.as_tensor(tokens[name], device=model.device) for name in ("input_ids", "attention_mask"))
-        states = model.model.words(ids, mask) if model.config.text_encoder_config else model.model.words(ids)
-        means.append((states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1))
-    return torch.cat(means)
-
-
-def with_own_head(model: Any) -> Any:
-    """A copy that shares all but its last layers."""
-    copied = copy.copy(model)
-    with torch.inference_mode(False):
-        shared = {id(one): one for one in (model.model, model.probe)}
-        copied.config, copied._modules = copy.deepcopy((model.config, model._modules), shared)
-    for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
-        vars(copied).pop(wrapper, None)
-    return copied
-
-
-def offering(model: Any, processor: Any, choices: Choices, vectors_of: Vectors | None = None) -> tuple[Any, Any]:
-    """The model and its processor or, if they lack some of these choices, copies that have them."""
-    known = set(map(label_key, model.config.answers)) if any(choices) else set()
-    if new := {label_key(one): one for own in choices for one in own or () if label_key(one) not in known}:
-        model, processor = with_own_head(model), copy.copy(processor)
-        with torch.inference_mode(False):
-            add_answers(model, processor, sorted(new), vectors_of or processor.answer_vectors, by_likeness=True)
-    return model, processor
+def best_answers(logits: Tensor, scores: Tensor, names: Sequence[str], top_k: int) -> list[list[Ranked]]:
+    """Of open questions."""
+    best = logits.topk(min(top_k, logits.shape[1]))  # on logits, because saturated scores tie
+    columns = (best.indices, scores.gather(1, best.indices), best.values > NOT_OFFERED / 2)
+    return [
+        [Ranked(names[index], score, score) for index, score, is_allowed in zip(*row, strict=True) if is_allowed]
+        for row in zip(*(column.tolist() for column in columns), strict=True)
+    ]
 
 
 class ChoiceMasks:
-    """Makes the `choice_mask` of a model that has all the choices.
+    """Finds choices in a list of answers. "A truck" is found as "truck", unless it is listed itself."""
 
-    An open question gets the first `open_answers`, less those that are `barred`.
-    """
+    def __init__(self, answers: Sequence[str]) -> None:
+        self.count = len(answers)
+        first_wins = list(enumerate(answers))[::-1]
+        self.exact = {label_key(name): index for index, name in first_wins}
+        self.plain = {plain_text(name): index for index, name in first_wins}
 
-    def __init__(self, answers: Sequence[str], open_answers: int | None = None, barred: Sequence[int] = ()) -> None:
-        self.indices = {label_key(answers[index]): index for index in reversed(range(len(answers)))}
-        self.open = torch.arange(len(answers)) < (open_answers or len(answers))
-        self.open[list(barred)] = False
+    def find(self, choice: str) -> int | None:
+        return self.exact.get(label_key(choice), self.plain.get(plain_text(choice)))
+
+    def indices(self, choices: Sequence[str]) -> list[int]:
+        found = [self.find(choice) for choice in choices]
+        if None in found:
+            raise ModelInputError(f"The choice {choices[found.index(None)][:80]!r} is not among the config's answers.")
+        return [index for index in found if index is not None]
 
     def __call__(self, choices: Choices) -> Tensor:
-        mask = self.open & torch.tensor([not own for own in choices])[:, None]
+        """(questions, answers): each question's choices or, for an open one, every answer."""
+        mask = torch.tensor([not own for own in choices])[:, None].repeat(1, self.count)
         for row, own in zip(mask, choices, strict=True):
-            if unknown := [one for one in own or () if label_key(one) not in self.indices]:
-                raise ModelInputError(f"The choice {unknown[0][:80]!r} is not among the config's answers.")
-            row[[self.indices[label_key(one)] for one in own or ()]] = True
+            row[self.indices(own or ())] = True
         return mask
 
 
-def as_offered(ranked: list[dict[str, Any]], choices: Sequence[str] | None) -> list[dict[str, Any]]:
-    """The answers, spelt as the choices are."""
-    spellings = {label_key(one): one for one in choices or ()}
-    return [one | {"answer": spellings.get(label_key(one["answer"]), one["answer"])} for one in ranked]
+class Offer:
+    """A model's answers and, after them, those of some questions' choices that it does not list.
+
+    Such a choice is an extra row for one call of the model, which does not change.
+
+    Args:
+        barred: The indices of answers that may not be given to an open question.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        choices: Choices,
+        vectors_of: VectorsOf | None = None,
+        barred: Sequence[int] = (),
+    ) -> None:
+        self.model = model
+        self.processor = processor
+        self.names = model.config.answers
+        self.barred = list(barred)
+        self.extra: AnswerRows | None = None
+        self.masks = ChoiceMasks(self.names if any(choices) else ())
+        texts = dict.fromkeys(choice for own in choices for choice in own or ())
+        if unlisted := sorted({label_key(text) for text in texts if self.masks.find(text) is None}):
+            processor.check_readable(unlisted)
+            self.extra = rows_for(model, processor, unlisted, vectors_of)
+            self.names = self.names + unlisted
+            self.masks = ChoiceMasks(self.names)
+            self.processor = copy.copy(processor)  # a stored ensemble's grounder scores its processor's answers
+            self.processor.answers = self.names
+            for own in dict.fromkeys(tuple(own) for own in choices if own):
+                self._check_distinct(self.extra, own)
+
+    def _check_distinct(self, extra: AnswerRows, choices: Sequence[str]) -> None:
+        rows = [index - self.model.config.num_labels for index in dict.fromkeys(self.masks.indices(choices))]
+        if len(rows) < 2 or min(rows) < 0 or self.model.config.has_grounder:
+            return
+        parts = [part[rows] for part in (extra.weight, extra.vectors) if part is not None]
+        if len(set(map(plain_text, choices))) > 1 and all(torch.allclose(part, part[:1]) for part in parts):
+            raise ModelInputError(
+                f"The model cannot tell the choices {choices[0][:80]!r} and {choices[1][:80]!r} apart by their text. "
+                "Word them in another way, or train it on examples of them."
+            )
+
+    def inputs(self, choices: Choices) -> dict[str, Any]:
+        """The keywords of `forward`. A question's choices compete with every answer that the model lists."""
+        if self.extra is None and not self.barred:
+            return {}
+        allowed = (torch.arange(len(self.names)) < self.model.config.num_labels).repeat(len(choices), 1)
+        allowed[:, self.barred] = False
+        for row, own in zip(allowed, choices, strict=True):
+            row[self.masks.indices(own or ())] = True
+        return {"choice_mask": allowed} | ({} if self.extra is None else {"extra_answers": self.extra})
+
+    def batch(self, regions: Sequence[Any], questions: Sequence[str], choices: Choices) -> dict[str, Any]:
+        """All that `forward` takes for these questions, on the model's device."""
+        offered = self.masks(choices) if any(choices) else None
+        inputs = self.processor(regions=regions, text=questions, share_images=len(questions) > 1, choice_mask=offered)
+        inputs.pop("choice_mask", None)
+        return dict(inputs.to(self.model.device)) | self.inputs(choices)
+
+    def rank(self, logits: Tensor, choices: Choices, top_k: int | None = None) -> list[list[Ranked]]:
+        """For each question, its best answers or choices. Choices keep their spelling."""
+        logits = logits.float().cpu()
+        scores = self.model.scores(logits)
+        ranked = best_answers(logits, scores, self.names, top_k or len(self.names))
+        for row, own in enumerate(choices):
+            if own:
+                ranked[row] = self._rank_choices(logits[row], scores[row], own)[:top_k]
+        return ranked
+
+    def _rank_choices(self, logits: Tensor, scores: Tensor, choices: Sequence[str]) -> list[Ranked]:
+        # Sorted, so that not even the rounding depends on their order.
+        texts = [text for _, text in sorted({label_key(text): text for text in choices}.items())]
+        indices = self.masks.indices(texts)
+        own = F.logsigmoid(logits[indices]) if self.model.gives_log_odds else logits[indices]
+        ranked = list(map(Ranked, texts, own.softmax(0).tolist(), scores[indices].tolist()))
+        return [ranked[place] for place in own.argsort(descending=True, stable=True).tolist()]
 
 
 def checked(choices: Any) -> list[str] | None:
@@ -123,10 +158,3 @@ def checked(choices: Any) -> list[str] | None:
     if any(len(one) > LONGEST_CHOICE for one in choices):
         raise ModelInputError(f"A choice is over the limit of {LONGEST_CHOICE:,} characters.")
     return choices
-
-
-def batch_for(model: Any, processor: Any, regions: Any, questions: Sequence[str], choices: Choices) -> tuple[Any, Any]:
-    """The model to answer these questions with, and its inputs."""
-    grown, processor = offering(model, processor, choices)
-    mask = ChoiceMasks(grown.config.answers, model.config.num_labels)(choices) if any(choices) else None
-    return grown, processor(regions=regions, text=questions, share_images=len(questions) > 1, choice_mask=mask)

@@ -20,6 +20,8 @@ class MCANConfig(VQAConfig):
         pool_size, num_glimpses: Hidden width and number of attention maps of the attentional reduction.
         fused_size: Width of the fused vector; by default twice `hidden_size`.
         use_boxes, box_dim: Append a `box_dim`-wide projection of each box's corners and area to its region.
+        word_shortcut: Also add the attended mean of the word vectors themselves to the fused vector. It is not in the
+            paper. It keeps what a narrow network would lose of a wide question encoder's states.
     """
 
     model_type = "mcan"
@@ -37,6 +39,7 @@ class MCANConfig(VQAConfig):
     use_boxes: bool = False
     box_dim: int = 2048
     dropout: float | int = 0.1
+    word_shortcut: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.intermediate_size is None:

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from .pipeline import TASK, VQAPipeline, register_tasks
 from .refusals import ModelInputError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @strict
@@ -17,7 +17,8 @@ class VQAConfig(PreTrainedConfig):
     """Settings shared by all families.
 
     Args:
-        vocab_size: Rows of the word table.
+        vocab_size: Rows of the word table. With None there is no table: the processor's question encoder gives the
+            words' states, as `text_feats`.
         word_dim: Width of a word vector. With a text encoder, it is that encoder's width.
         visual_feat_dim: Width of a region.
         text_encoder_config: The config of a pretrained text encoder that takes the word table's place.
@@ -25,6 +26,7 @@ class VQAConfig(PreTrainedConfig):
         freeze_words: Do not train the word table or the text encoder.
         standardize_features: Shift and scale the regions by statistics that are saved with the model.
         feature_noise: The standard deviation of noise that training adds to each image's regions.
+        text_rows: The model was pretrained so that an answer's text vector serves as its row of the last layer.
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
@@ -34,17 +36,11 @@ class VQAConfig(PreTrainedConfig):
         blind: Ignore the image. This gives the question-only floor that a model should beat.
         loss: `bce` scores each answer with a sigmoid. `ce` (cross-entropy) and `kl` (its Kullback-Leibler form, which
             `train` gives vote shares) score with a softmax.
-        mix: The model ends in a `Mix`. With `softmax`, for questions that have one answer each, the scores sum to at
-            most 1. With `sigmoid`, each answer's score stands alone.
-        has_grounder: The mix also takes a pretrained expert's log-probabilities, as `grounded_feats`.
-        probe_shape: The mix also takes a `Probe`'s scores: how many, and the width of each vector that it reads.
-        probe_frequencies: The number of its random Fourier frequencies.
-        probe_floor: It gives log(1 + score / floor). Without a floor, as in format 3, it gives the score itself.
+        mix, has_grounder, probe_shape, probe_frequencies, probe_floor: Those of a stored ensemble; see ensemble.py.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
-            Checkpoints that lack this field were trained so.
     """
 
-    vocab_size: int = 20572
+    vocab_size: int | None = 20572
     word_dim: int = 300
     visual_feat_dim: int = 2048
     pad_token_id: int = 0
@@ -53,6 +49,7 @@ class VQAConfig(PreTrainedConfig):
     freeze_words: bool = False
     standardize_features: bool = False
     feature_noise: float | int = 0.0
+    text_rows: bool = False
     answer_vectors: bool = False
     answer_prior: bool = False
     answer_mentions: bool = False
@@ -76,6 +73,8 @@ class VQAConfig(PreTrainedConfig):
         "cross_attentions",
         "text_hidden_states",
         "visual_hidden_states",
+        "hidden_states",
+        "attentions",
     ]
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -97,7 +96,16 @@ class VQAConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        return super().from_dict({"whole_by_box": True} | config_dict, **kwargs)
+        if config_dict.get("format_version") == 1:
+            config_dict = {"whole_by_box": True} | config_dict
+        if kwargs.get("id2label"):  # as JSON has them, the indices are text
+            kwargs["id2label"] = {int(index): name for index, name in kwargs["id2label"].items()}
+        return super().from_dict(config_dict, **kwargs)
+
+    @property
+    def learns_words(self) -> bool:
+        """Whether the model has a word table of its own."""
+        return self.vocab_size is not None and self.text_encoder_config is None
 
     @property
     def reads_whole_image(self) -> bool:
@@ -114,7 +122,7 @@ class VQAConfig(PreTrainedConfig):
 
     @property
     def answers(self) -> list[str]:
-        return [self.id2label[index] for index in range(self.num_labels)]
+        return list(map(self.id2label.__getitem__, range(self.num_labels)))
 
     def name_answers(self, names: Sequence[str]) -> None:
         self.id2label = dict(enumerate(names))

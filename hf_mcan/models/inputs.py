@@ -20,6 +20,7 @@ class Inputs:
     image_index: Tensor | None  # None unless the family sets `shares_images`
     text_hidden_states: list[Tensor] | None = None  # None unless they were asked for
     visual_hidden_states: list[Tensor] | None = None
+    last_text: Tensor | None = None  # the rows that were noted last
 
     def need_boxes(self) -> Tensor:
         if self.boxes is None:
@@ -28,7 +29,8 @@ class Inputs:
 
     def note_text(self, states: Tensor) -> Tensor:
         """Add the words' rows to the hidden states. Go on with the result, so that gradients reach what was noted."""
-        return _noted(states, self.words, self.text_hidden_states)
+        self.last_text = _noted(states, self.words, self.text_hidden_states)
+        return self.last_text
 
     def note_visual(self, states: Tensor) -> Tensor:
         return _noted(states, self.regions, self.visual_hidden_states)

@@ -125,23 +125,17 @@ def with_rows(table: Tensor, row: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def add_outputs(layer: nn.Linear | WeightNormLinear, count: int, blend: Tensor | None = None) -> None:
-    """Each new output starts as its row of `blend` times the others, or else as their mean with their lowest bias.
-
-    The others do not move.
-    """
-
-    def grown(rows: Tensor, usual: Tensor) -> nn.Parameter:
-        return nn.Parameter(with_rows(rows, usual if blend is None else blend.to(rows) @ rows, count))
-
+def add_outputs(layer: nn.Linear | WeightNormLinear, weight: Tensor, bias: Tensor) -> None:
+    """The other outputs do not move."""
     if isinstance(layer, WeightNormLinear):
-        layer.direction = grown(before := layer.direction, before.mean(0))
-        layer.gain.copy_(layer.gain * layer.direction.norm() / before.norm())
+        gain = layer.gain / layer.direction.norm()
+        layer.direction = nn.Parameter(torch.cat([layer.direction, weight / gain]))
+        layer.gain.copy_(gain * layer.direction.norm())
     else:
-        layer.weight = grown(layer.weight, layer.weight.mean(0))
-        layer.out_features += count
+        layer.weight = nn.Parameter(torch.cat([layer.weight, weight]))
+        layer.out_features += len(weight)
     if layer.bias is not None:
-        layer.bias = grown(layer.bias, layer.bias.min())
+        layer.bias = nn.Parameter(torch.cat([layer.bias, bias]))
 
 
 def sum_runs(states: Tensor, length: int) -> Tensor:

@@ -38,18 +38,19 @@ class Mentions(nn.Module):
         counts = self.find(input_ids, attention_mask).sum(0)
         self.rarity.copy_(((len(input_ids) + 1) / (counts + 1)).log())
 
-    def add_answers(self, answers: list[list[int]]) -> None:
-        self.tokens = torch.cat([self.tokens, token_table(answers).to(self.tokens)])
+    def add_answers(self, tokens: Tensor) -> None:
+        self.tokens = torch.cat([self.tokens, tokens])
         # A new answer has no say in what a question is about, which would move the old answers' logits.
-        self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(answers))
+        self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(tokens))
 
-    def find(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """(batch, answers), with 1 for a mention."""
+    def find(self, input_ids: Tensor, attention_mask: Tensor, extra: Tensor | None = None) -> Tensor:
+        """(batch, answers), with 1 for a mention. `extra` has the tokens of further answers."""
+        table = self.tokens if extra is None else torch.cat([self.tokens, extra])
         # Padding is written to one spare row, and NO_TOKEN reads the last, which stays empty.
         words = input_ids.long().masked_fill(attention_mask == 0, self.vocab_size).T
         held = words.new_zeros(self.vocab_size + 2, words.shape[1], dtype=torch.bool)
         held = held.scatter(0, words, torch.ones_like(words, dtype=torch.bool))
-        return reduce(torch.logical_and, (held[tokens] for tokens in self.tokens.unbind(1))).T.to(self.rarity.dtype)
+        return reduce(torch.logical_and, (held[tokens] for tokens in table.unbind(1))).T.to(self.rarity.dtype)
 
 
 def token_table(answers: list[list[int]]) -> Tensor:

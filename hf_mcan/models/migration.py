@@ -5,7 +5,7 @@ from typing import Any
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-from .mix import NO_CAP, Mix
+from .ensemble import NO_CAP, Mix
 
 OLD_FIELDS = {"logit_scale": 1.0, "logit_shift": 0.0, "logit_knee": None, "grounded_dim": None, "grounder_share": 0.0}
 OLD_PRIOR = "grounded_prior."

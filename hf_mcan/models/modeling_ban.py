@@ -5,12 +5,13 @@ import math
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from .answer_head import VQAForAnswering
 from .configuration_ban import BANConfig
 from .counter import MOST_OBJECTS, Counter
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import WeightNormLinear, sum_runs
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .answer_head import VQAForAnswering
 from .configuration_butd import BUTDConfig
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import LSTM, WeightNormLinear, last_real
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows
 

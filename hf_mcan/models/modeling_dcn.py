@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from .answer_head import VQAForAnswering
 from .configuration_dcn import DCNConfig
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import LSTM, AttentionPool, unit_length
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .pretrained_vqa import VQAPreTrainedModel
 from .rows import Rows, masked_softmax

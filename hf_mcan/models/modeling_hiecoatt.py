@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import GradientCheckpointingLayer
 
+from .answer_head import VQAForAnswering
 from .configuration_hiecoatt import HieCoAttConfig
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import LSTM
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows, masked_softmax
 

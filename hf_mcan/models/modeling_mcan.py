@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from .answer_head import VQAForAnswering
 from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import LSTM, MLP, AttentionPool, SampleLayerNorm
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows
 
@@ -97,6 +98,8 @@ class MCANModel(VQAModel):
         )
         self.text_pool = Reduction(config, self.output_size)
         self.visual_pool = Reduction(config, self.output_size)
+        if config.word_shortcut:
+            self.shortcut = nn.Linear(config.word_dim, self.output_size)
         self.fusion_norm = SampleLayerNorm(self.output_size)
         self.post_init()
 
@@ -123,6 +126,8 @@ class MCANModel(VQAModel):
 
         question, text_weights = self.text_pool(text_states, words)
         image, visual_weights = self.visual_pool(visual_states, regions)
+        if self.config.word_shortcut:
+            question = question + self.shortcut((text_weights.mean(1, keepdim=True) @ inputs.word_vectors)[:, 0])
         maps = (tuple(m for m in kind if m is not None) or None for kind in (text_maps, visual_maps, cross_maps))
         return VQAModelOutput(self.fusion_norm(question + image), text_weights, visual_weights, *maps)
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from .answer_head import VQAForAnswering
 from .configuration_mfb import MFBConfig
 from .dropout import Dropout
 from .inputs import Inputs
 from .layers import LSTM, AttentionPool, sum_runs, unit_length
-from .modeling_vqa import VQAForAnswering, VQAModel
+from .modeling_vqa import VQAModel
 from .outputs import VQAModelOutput
 from .rows import Rows
 

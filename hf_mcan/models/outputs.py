@@ -18,9 +18,9 @@ class VQAModelOutput(ModelOutput):
         cross_attentions: For each layer, the attention of regions to words, (batch, heads, regions, words).
         text_hidden_states: The words' states before the first layer and after each, (batch, words, width).
         visual_hidden_states: The same for the regions, (batch, regions, width).
-        whole_image: The whole picture's region, (batch, visual_feat_dim), where it is known.
-        whole_question: With it, the mean of the word vectors, (batch, word_dim).
-        cells: For `mention_attention`, the other regions, (batch, regions, visual_feat_dim), with zeros elsewhere.
+        last_hidden_state: The words' states after the last layer, (batch, words, width).
+        hidden_states, attentions: `text_hidden_states` and `text_attentions`, under the usual names.
+        word_vectors, region_features: What the trunk was given or made itself, for the answer head.
     """
 
     pooler_output: Tensor | None = None
@@ -31,9 +31,11 @@ class VQAModelOutput(ModelOutput):
     cross_attentions: tuple[Tensor, ...] | None = None
     text_hidden_states: tuple[Tensor, ...] | None = None
     visual_hidden_states: tuple[Tensor, ...] | None = None
-    whole_image: Tensor | None = None
-    whole_question: Tensor | None = None
-    cells: Tensor | None = None
+    last_hidden_state: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    word_vectors: Tensor | None = None
+    region_features: Tensor | None = None
 
 
 @dataclass
@@ -49,3 +51,5 @@ class VQAOutput(ModelOutput):
     cross_attentions: tuple[Tensor, ...] | None = None
     text_hidden_states: tuple[Tensor, ...] | None = None
     visual_hidden_states: tuple[Tensor, ...] | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None

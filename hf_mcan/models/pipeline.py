@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
 
-from .choices import batch_for, checked
+from .choices import Offer, above, checked
 from .onednn import fast_linear_layers
 from .refusals import ModelInputError
 
@@ -25,13 +25,19 @@ class VQAPipeline(Pipeline):
     path, a URL, base64 text or ready-made regions. `top_k=None` gives every answer.
 
     `candidate_labels`, or a dict's own `choices`, are the only answers that may be given, and need not be known ones.
-    `threshold` leaves out answers that score less, so that an empty list means that the model does not know.
+    `threshold` leaves out answers that score less, so that an empty list means that the model does not know. Among
+    choices it goes by their scores against all the model's answers, before they are made to sum to 1.
     """
 
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
     def __init__(self, model: Any, *args: Any, device: Any = None, **kwargs: Any) -> None:
+        if not hasattr(model, "top_answers"):
+            raise ModelInputError(
+                f"This pipeline runs the models of hf_mcan, and {type(model).__name__} is not one. Leave out `model` "
+                "to get the pretrained one."
+            )
         if device is None and torch.backends.mps.is_available() and not getattr(model, "hf_device_map", None):
             device = model.device  # Apple's GPUs keep a kernel for each shape, so they are taken only when named
         super().__init__(model, *args, device=device, **kwargs)
@@ -83,18 +89,16 @@ class VQAPipeline(Pipeline):
         choices = [checked(pair.get("candidate_labels") or pair.get("choices") or candidate_labels) for pair in pairs]
         with fast_linear_layers(self.device):
             regions = self.processor.to_regions(images, timeout)
-            model, inputs = batch_for(self.model, self.processor, regions, questions, choices)
-        return {**inputs, "model": model, "choices": choices}
+            offer = Offer(self.model, self.processor, choices)
+            return offer.batch(regions, questions, choices) | {"offer": offer, "choices": choices}
 
     def _forward(self, inputs: dict) -> dict:
-        model, choices = inputs.pop("model"), inputs.pop("choices")
-        return {"logits": model(**inputs, return_dict=True).logits, "model": model, "choices": choices}
+        asked = {name: inputs.pop(name) for name in ("offer", "choices")}
+        return asked | {"logits": self.model(**inputs, return_dict=True).logits}
 
     def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[dict]]:
-        ranked = outputs["model"].top_answers(
-            outputs["logits"], top_k or outputs["logits"].shape[-1], outputs["choices"]
-        )
-        return [[one for one in answers if not one["score"] < threshold] for answers in ranked]
+        ranked = outputs["offer"].rank(outputs["logits"], outputs["choices"], top_k)
+        return [above(answers, threshold) for answers in ranked]
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         # The inherited method leaves out the processor's settings.
@@ -117,11 +121,13 @@ def _each(many: Any) -> Iterator:
     return iter(many) if isinstance(many, Iterable) else map(many.__getitem__, range(len(many)))
 
 
-def register_tasks() -> None:
+def register_tasks(default_model: str | None = None) -> None:
     """Register our task, and bring back the two names that `transformers` removed unless someone else has them."""
     registry = pipelines.PIPELINE_REGISTRY
     if TASK not in registry.supported_tasks:
         registry.register_pipeline(TASK, VQAPipeline, pt_model=AutoModelForVisualQuestionAnswering, type="multimodal")
+    if default_model is not None:
+        registry.supported_tasks[TASK]["default"] = {"model": (default_model, "main")}
     for name in REVIVED_TASKS:
         if name not in registry.supported_tasks:
             getattr(pipelines, "REMOVED_TASKS", {}).pop(name, None)

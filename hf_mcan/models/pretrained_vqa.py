@@ -36,7 +36,8 @@ class VQAPreTrainedModel(PreTrainedModel):
     @property
     def dtype(self) -> torch.dtype:
         """The inherited one reads `parameters()`, of which `DataParallel`'s replicas have none."""
-        return self.base_model.get_input_embeddings().weight.dtype
+        weights = (getattr(module, name, None) for module in self.modules() for name in ("weight", "direction"))
+        return next(one.dtype for one in weights if isinstance(one, torch.Tensor) and one.is_floating_point())
 
     def _init_weights(self, module: nn.Module) -> None:
         # The papers' recipes rely on PyTorch's own initialisation.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .blip import BlipGrounder, BlipImageEncoder
+from .blip import BlipGrounder, BlipImageEncoder, BlipQuestionEncoder
 from .detector import Detector
 from .errors import InputError
 
@@ -38,8 +38,9 @@ class Backbone:
         size: A side in pixels, in place of the checkpoint's own.
         parts: The paths of its `blocks`, and of any `norm` and `head` after them, so that the last blocks can be tuned.
         text_tower: The class of a text model whose pooled vectors share a space with the pictures'.
-        grounder: A class like `BlipGrounder`, which reads questions against a picture.
+        grounder: A class like `BlipGrounder`, which also scores answers, and so can be a teacher.
         to_text: From the network: the matrix that takes a patch's state into the text tower's space, if needed.
+        question_encoder: A class like `BlipQuestionEncoder`, which reads questions against a picture.
     """
 
     network: str | type = "AutoModel"
@@ -54,6 +55,7 @@ class Backbone:
     text_tower: str | None = None
     grounder: Callable[..., nn.Module] | None = None
     to_text: Callable[[Any], Tensor] | None = None
+    question_encoder: Callable[..., nn.Module] | None = None
 
     @property
     def can_be_tuned_whole(self) -> bool:
@@ -127,7 +129,9 @@ BACKBONES: dict[str, Backbone] = {
     "siglip2_vision_model": _NAFLEX,
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
-    "blip": Backbone(BlipImageEncoder, _call_blip, _class_tokens(1), grounder=BlipGrounder),
+    "blip": Backbone(
+        BlipImageEncoder, _call_blip, _class_tokens(1), grounder=BlipGrounder, question_encoder=BlipQuestionEncoder
+    ),
     "dinov2": _DINOV2,
     "dinov2_with_registers": _DINOV2,
     "dinov3_vit": Backbone(leading=_class_tokens(1)),

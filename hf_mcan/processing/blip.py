@@ -1,4 +1,4 @@
-"""BLIP-VQA (Li et al., ICML 2022) as a grounder: it encodes a question with its picture, and scores whole answers."""
+"""BLIP-VQA (Li et al., ICML 2022). Its encoders read a question with its picture, and its decoder scores answers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoTokenizer, BlipPreTrainedModel, BlipVisionModel
+from transformers import AutoTokenizer, BlipPreTrainedModel, BlipTextModel, BlipVisionModel
 
 from .answer_tree import AnswerTree
 from .blip_text import Decoder, encode
+from .errors import InputError
 from .pretrained import load_whole, loading
 
-MOST_TOKENS, MOST_ANSWER_TOKENS = 64, 16
+MOST_ANSWER_TOKENS = 16
 
 
 class BlipImageEncoder(BlipPreTrainedModel):
@@ -24,24 +25,51 @@ class BlipImageEncoder(BlipPreTrainedModel):
         self.post_init()
 
 
-class BlipGrounder(nn.Module):
+class BlipEncoders(BlipImageEncoder):
+    """The image tower and the question encoder, without the decoder."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.text_encoder = BlipTextModel(config.text_config, add_pooling_layer=False)
+        self.post_init()
+
+
+class BlipOutputEmbedding(BlipPreTrainedModel):
+    """The decoder's vector of each token, alone."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        table = nn.Embedding(config.text_config.vocab_size, config.text_config.hidden_size)
+        embeddings = nn.ModuleDict({"word_embeddings": table})
+        self.text_decoder = nn.ModuleDict({"bert": nn.ModuleDict({"embeddings": embeddings})})
+        self.post_init()
+
+
+class BlipQuestionEncoder(nn.Module):
+    model_class: Any = BlipEncoders
+
     def __init__(self, name: str, dtype: torch.dtype, **hub: Any) -> None:
         super().__init__()
-        self.model = load_whole("BlipForQuestionAnswering", name, **hub).to(dtype)
-        self.start, self.end = self.model.decoder_start_token_id, self.model.config.text_config.sep_token_id
+        self.model = load_whole(self.model_class, name, dtype, **hub)
+        self.start = self.model.config.text_config.bos_token_id
+        self.tokenizer = self.load_tokenizer(name, **hub)
+
+    @staticmethod
+    def load_tokenizer(name: str, **hub: Any) -> Any:
         with loading(name):
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
-        _with_fused_attention(self.model.vision_model)
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
+
+    @staticmethod
+    def load_output_embedding(name: str, **hub: Any) -> Tensor:
+        return load_whole(BlipOutputEmbedding, name, **hub).text_decoder.bert.embeddings.word_embeddings.weight
 
     def tokenize(self, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
-        options = {"padding": True, "truncation": True, "max_length": MOST_TOKENS, "split_special_tokens": True}
+        options = {"padding": True, "split_special_tokens": True, "verbose": False}
         tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(self.model.device)
+        limit = self.model.config.text_config.max_position_embeddings
+        if (longest := tokens.input_ids.shape[1]) > limit:
+            raise InputError(f"A question has {longest:,} tokens, and BLIP reads {limit}. Shorten it.")
         return tokens.input_ids, tokens.attention_mask
-
-    def answer_tree(self, answers: Sequence[str], whole: bool) -> AnswerTree:
-        options = {"truncation": True, "max_length": MOST_ANSWER_TOKENS, "split_special_tokens": True}
-        rows = self.tokenizer([one.replace("_", " ") for one in answers], add_special_tokens=False, **options).input_ids
-        return AnswerTree(rows, self.start, self.end, whole).to(self.model.device)
 
     def encode_images(self, pixel_values: Tensor) -> Tensor:
         """(pictures, 1 + patches, width): the class token's state, and then the patches'."""
@@ -64,6 +92,20 @@ class BlipGrounder(nn.Module):
         hidden[packed], owners[packed] = words[mask], mask.nonzero()[:, 0]
         hidden = encode(self.model.text_encoder.encoder, hidden, owners[:, :, None] == owners[:, None], images)
         return torch.zeros_like(words).index_put((mask,), hidden[packed])
+
+
+class BlipGrounder(BlipQuestionEncoder):
+    model_class = "BlipForQuestionAnswering"
+
+    def __init__(self, name: str, dtype: torch.dtype, **hub: Any) -> None:
+        super().__init__(name, dtype, **hub)
+        self.end = self.model.config.text_config.sep_token_id
+        _with_fused_attention(self.model.vision_model)
+
+    def answer_tree(self, answers: Sequence[str], whole: bool) -> AnswerTree:
+        options = {"truncation": True, "max_length": MOST_ANSWER_TOKENS, "split_special_tokens": True}
+        rows = self.tokenizer([one.replace("_", " ") for one in answers], add_special_tokens=False, **options).input_ids
+        return AnswerTree(rows, self.start, self.end, whole).to(self.model.device)
 
     def decoder(self, states: Tensor, mask: Tensor) -> Decoder:
         return Decoder(self.model.text_decoder, states, mask)

@@ -86,10 +86,15 @@ class ImageEncoder:
             raise InputError(f"{name} detects objects, and has no grid to set.")
         grid = None if backbone.detector else DEFAULT_GRID if grid is None else grid
         image_size = native_size if image_size is None else image_size
-        if not (grid is None or 1 <= grid <= MAX_GRID) or not 16 <= image_size <= MAX_IMAGE_SIZE:
-            raise InputError(f"The grid must be 1 to {MAX_GRID}, and the image size 16 to {MAX_IMAGE_SIZE}.")
+        _check_sizes(image_size, grid)
         revision = folder_digest(folder) if is_local else folder.name
         return cls(name, revision, is_local, model_type, image_size, grid, mean, std, is_listed=True, _hub=hub)
+
+    def resized(self, image_size: int | None, grid: int | None) -> Self:
+        image_size = self.image_size if image_size is None else image_size
+        grid = self.grid if grid is None else grid
+        _check_sizes(image_size, grid)
+        return replace(self, image_size=image_size, grid=grid, _network=None)
 
     def with_tuned_blocks(self, count: int | str) -> Self:
         """This encoder, cut before its last `count` blocks."""
@@ -261,6 +266,11 @@ class ImageEncoder:
                 outputs = self.network(torch.from_numpy(np.stack(batch)).to(self._device))
             for features, boxes in zip(*outputs, strict=True):
                 yield Regions(features, None if self.tuned_blocks else boxes, grid, self.identity)
+
+
+def _check_sizes(image_size: int, grid: int | None) -> None:
+    if not (grid is None or 1 <= grid <= MAX_GRID) or not 16 <= image_size <= MAX_IMAGE_SIZE:
+        raise InputError(f"The grid must be 1 to {MAX_GRID}, and the image size 16 to {MAX_IMAGE_SIZE}.")
 
 
 def differ(identity: str, other: str) -> bool:

@@ -21,14 +21,18 @@ from .errors import InputError
 from .grounder import Grounder
 from .pictures import read_picture
 from .pretrained import HUB_OPTIONS, without_paths
+from .question_encoder import QuestionEncoder
 from .regions import Regions
 from .text_models import answer_prompt
 
 MAX_QUESTION_CHARACTERS = 10_000
 SURROGATE = re.compile("[\ud800-\udfff]")
-ENCODER_FOLDER, GROUNDER_FOLDER = "image_encoder", "grounder"
+ENCODER_FOLDER = "image_encoder"
+PART_FOLDERS = (ENCODER_FOLDER, QuestionEncoder.saved_as, Grounder.saved_as)
+AUTHORS_LENGTHS = (14, 26)  # at which the papers cut questions
+LEADING_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w)", re.IGNORECASE)
 NEEDS_PICTURES = (
-    "This model has a grounder, which needs the pictures themselves and cannot use ready-made regions. "
+    "This model's question encoder needs the pictures themselves, and cannot use ready-made regions. "
     "Give it pictures, or train a model with `--preset fast`."
 )
 
@@ -39,11 +43,14 @@ class MCANProcessor(ProcessorMixin):
     Args:
         tokenizer: From `build_tokenizer`, or a pretrained text encoder's own.
         encoder: The frozen image encoder: an `ImageEncoder`, a Hub id or a folder. Without one, only regions are taken.
-        max_question_length: Tokens past this are cut, with a warning.
+        max_question_length: A question of more tokens is refused.
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
-        grounder: A pretrained VQA model, whose log-probabilities are the model's `grounded_feats`.
-        answers: The model's answers, for the grounder to score, and once any have been added.
+        grounder: The settings of a stored ensemble's grounder, which takes the place of `question_encoder`.
+        answers: The model's answers, once any have been added to it.
+        question_encoder: A frozen encoder that reads each question with its picture, and gives `text_feats`.
+        cuts_questions: Cut a long question, as the papers do. By default, only at the lengths that they use.
+        is_unmixed: Its model is a stored ensemble after `unmix`, which loading an adapter has to repeat.
     """
 
     model_input_names = ["input_ids", "attention_mask", "visual_feats", "visual_attention_mask", "visual_pos"]
@@ -55,8 +62,11 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: int = 64,
         max_regions: int | None = None,
         feature_source: str | None = None,
-        grounder: Grounder | dict | None = None,
+        grounder: dict | None = None,
         answers: Sequence[str] = (),
+        question_encoder: QuestionEncoder | dict | None = None,
+        cuts_questions: bool | None = None,
+        is_unmixed: bool = False,
     ) -> None:
         super().__init__(tokenizer)
         if isinstance(encoder, dict):
@@ -65,9 +75,14 @@ class MCANProcessor(ProcessorMixin):
         self.max_question_length = max_question_length
         self.max_regions = max_regions
         self.feature_source = feature_source
-        self.grounder = Grounder(**grounder) if isinstance(grounder, dict) else grounder
+        if isinstance(question_encoder, dict):
+            question_encoder = QuestionEncoder(**question_encoder)
+        self.question_encoder = Grounder.stored(grounder) if grounder else question_encoder
+        self.cuts_questions = max_question_length in AUTHORS_LENGTHS if cuts_questions is None else cuts_questions
+        self.is_unmixed = is_unmixed
         self.answers = list(answers)
         self._last_picture: tuple[Any, Regions] | None = None
+        self._has_cut = False
 
     def __call__(
         self,
@@ -81,13 +96,13 @@ class MCANProcessor(ProcessorMixin):
         max_length: int | None = None,
         choice_mask: torch.Tensor | None = None,
     ) -> BatchFeature:
-        """Give one image for each question, or one for all. Questions are always padded and truncated.
+        """Give one image for each question, or one for all. Questions are always padded.
 
         Args:
             images: Or an example, or a batch of them, as `datasets.Dataset.map` gives it.
             share_images: An image that is repeated appears once, and `image_index` says whose it is.
             padding: With "max_length", pad every question to `max_length`, and not to the longest.
-            max_length: Cut questions here, in place of `max_question_length`.
+            max_length: Cut questions here, as a tokenizer would.
         """
         if text is None and isinstance(images, Mapping) and "question" in images:
             options = {"return_tensors": return_tensors, "padding": padding, "max_length": max_length}
@@ -107,7 +122,7 @@ class MCANProcessor(ProcessorMixin):
             raise InputError(f"Got {len(questions)} questions for {len(regions)} images.")
 
         inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
-        inputs |= self.ground(regions, questions, choice_mask)
+        inputs |= self.read_with_pictures(regions, questions, inputs["input_ids"].shape[1], choice_mask)
         if choice_mask is not None:
             inputs["choice_mask"] = choice_mask.numpy()
         if share_images:
@@ -122,7 +137,7 @@ class MCANProcessor(ProcessorMixin):
         return list(images)
 
     def token_ids(self, questions: Sequence[str], max_length: int | None = None) -> list[list[int]]:
-        """Each question's ids, cut to `max_length` or else `max_question_length`."""
+        """Each question's ids. With `max_length`, they are cut there."""
         for question in questions:
             if not isinstance(question, str):
                 raise InputError(f"A question must be text, not {type(question).__name__}.")
@@ -135,10 +150,18 @@ class MCANProcessor(ProcessorMixin):
         options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
         ids = self.tokenizer(list(questions), **options).input_ids
         limit = max_length or self.max_question_length
-        if any(len(one) > limit for one in ids):
-            warnings.warn(f"Questions longer than this model's {limit} tokens are cut short.", stacklevel=1)
-            ids = self.tokenizer(list(questions), truncation=True, max_length=limit, **options).input_ids
-        return ids
+        long = [(question, len(own)) for question, own in zip(questions, ids, strict=True) if len(own) > limit]
+        if not long:
+            return ids
+        if max_length is None and not self.cuts_questions:
+            question, length = long[0]
+            raise InputError(
+                f"The question {question[:80]!r}... has {length:,} tokens, and this model reads {limit}. Shorten it."
+            )
+        if max_length is None and not self._has_cut:
+            warnings.warn(f"As in this model's paper, questions are cut after {limit} tokens.", stacklevel=1)
+            self._has_cut = True
+        return self.tokenizer(list(questions), truncation=True, max_length=limit, **options).input_ids
 
     def tokenize(
         self, questions: Sequence[str], max_length: int | None = None, to_limit: bool = False
@@ -178,26 +201,45 @@ class MCANProcessor(ProcessorMixin):
             inputs["whole_region"] = np.array(wholes)
         return inputs
 
-    def ground(self, regions: Sequence[Any], questions: Sequence[str], choice_mask: Any = None) -> dict[str, Any]:
-        """Any grounder's scores. `regions` are from `to_regions`, which encodes the pictures for it."""
-        if self.grounder is None:
+    def read_with_pictures(
+        self, regions: Sequence[Any], questions: Sequence[str], words: int, choice_mask: torch.Tensor | None = None
+    ) -> dict[str, np.ndarray]:
+        """What any question encoder gives. `regions` are from `to_regions`, which encodes the pictures for it."""
+        if self.question_encoder is None:
             return {}
-        states = {
-            row: one.grounder_state
-            for row, one in enumerate(regions)
-            if getattr(one, "grounder_state", None) is not None
-        }
-        asked: dict[int, list[int]] = {}
-        for row in (row for row in range(len(regions)) if row not in states):
-            if getattr(regions[row], "grounder_image", None) is None:
+        states: list[Any] = [getattr(one, "word_states", None) for one in regions]
+        rows_by_picture: dict[int, list[int]] = {}
+        for row in (row for row, own in enumerate(states) if own is None):
+            if getattr(regions[row], "patches", None) is None:
                 raise InputError(NEEDS_PICTURES)
-            asked.setdefault(id(regions[row]), []).append(row)
-        for rows in asked.values():
-            image = regions[rows[0]].grounder_image[None]
-            own = self.grounder.encode_questions(image, [questions[row] for row in rows])
-            states |= dict(zip(rows, own, strict=True))
-        own = [states[row] for row in sorted(states)]
-        return {"grounded_feats": self.grounder.with_state(self.grounder.score(own, self.answers, choice_mask), own)}
+            rows_by_picture.setdefault(id(regions[row]), []).append(row)
+        for rows in rows_by_picture.values():
+            patches = regions[rows[0]].patches[None]
+            read = self.question_encoder.encode_questions(patches, [questions[row] for row in rows])
+            for row, own in zip(rows, read, strict=True):
+                states[row] = own
+        return self.question_encoder.model_inputs(states, words, self.answers, choice_mask)
+
+    @property
+    def gives_word_states(self) -> bool:
+        return type(self.question_encoder) is QuestionEncoder
+
+    def check_readable(self, choices: Sequence[str]) -> None:
+        """A choice that is scored by its tokens alone must not have unknown ones, which all look alike."""
+        if not self.gives_word_states:
+            return
+        for choice, tokens in zip(choices, self.text_tokens(choices), strict=True):
+            if self.tokenizer.unk_token_id in tokens:
+                raise InputError(
+                    f"The model cannot read the choice {choice[:80]!r}. Write it in English, or fine-tune the model "
+                    "on examples that have it as their answer."
+                )
+
+    def text_tokens(self, answers: Sequence[str]) -> list[list[int]]:
+        """Those from which the question encoder makes each answer's vector."""
+        texts = [LEADING_ARTICLE.sub("", answer.replace("_", " ")) for answer in answers]
+        rows = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+        return [tokens or [self.tokenizer.unk_token_id] for tokens in rows]
 
     def answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
         """As each would be split inside a question. One with an unknown word has none."""
@@ -206,9 +248,10 @@ class MCANProcessor(ProcessorMixin):
         return [[] if self.tokenizer.unk_token_id in ids else ids for ids in rows]
 
     def answer_vectors(self, answers: Sequence[str]) -> torch.Tensor | None:
-        """(answers, width) unit vectors in the pictures' space, if the encoder has a text tower."""
+        """(answers, width) unit vectors, from the image encoder's text tower or else from the question encoder."""
         if self.encoder is None or not self.encoder.has_text_tower:
-            return None
+            reader = self.question_encoder if self.gives_word_states else None
+            return reader.answer_vectors(self.text_tokens(answers)) if reader else None
         vectors = self.encoder.text_vectors([answer_prompt(answer) for answer in answers])
         return torch.nn.functional.normalize(torch.stack(list(vectors)), dim=-1)
 
@@ -226,7 +269,9 @@ class MCANProcessor(ProcessorMixin):
         """
         keys = [image if isinstance(image, str | Path) else id(image) for image in images]
         found = dict(zip(keys, images, strict=True))
-        if not (unencoded := [key for key, image in found.items() if self._is_picture(image)]):
+        for image in found.values():
+            self._check_bare_regions(image)
+        if not (unencoded := [key for key, image in found.items() if not _is_regions(image)]):
             return list(images)
         if self.encoder is None:
             raise InputError(
@@ -247,17 +292,30 @@ class MCANProcessor(ProcessorMixin):
     def _encode(self, encoder: ImageEncoder, pictures: list[dict[int, np.ndarray]]) -> Iterable[Any]:
         """Each picture is given by the sizes that are needed of it."""
         regions: Iterable = encoder.encode(one[encoder.image_size] for one in pictures)  # lazily
-        if (grounder := self.grounder) is None:
+        if (reader := self.question_encoder) is None:
             return regions
-        images = grounder.encode_images([one[grounder.image_size] for one in pictures])
-        regions = grounder.regions(images, encoder) if grounder.has_tower_of(encoder) else regions
-        return [replace(one, grounder_image=image) for one, image in zip(regions, images, strict=True)]
+        patches = reader.encode_images([one[reader.image_size] for one in pictures])
+        if reader.has_tower_of(encoder):
+            regions = reader.regions(patches, encoder)
+        return [replace(one, patches=own) for one, own in zip(regions, patches, strict=True)]
 
-    def _is_picture(self, image: Any) -> bool:
-        """A bare 2-D array of floats is regions only if there is no encoder, or it has as many as the encoder gives."""
-        if not isinstance(image, np.ndarray) or not _is_regions(image) or self.encoder is None:
-            return not _is_regions(image)
-        return len(image) not in (self.max_regions, self.encoder.grid**2 + 1 if self.encoder.grid else DETECTIONS)
+    def _check_bare_regions(self, image: Any) -> None:
+        """A 2-D array of floats is always regions. It names no encoder, so only its length can show a mistake."""
+        if self.encoder is None or not isinstance(image, np.ndarray | torch.Tensor) or not _is_regions(image):
+            return
+        count = self.encoder.grid**2 + 1 if self.encoder.grid else DETECTIONS
+        as_picture = "If it is a grey picture, give it as a PIL image."
+        if self.question_encoder is not None:
+            raise InputError(f"A 2-D array of floats is regions. {NEEDS_PICTURES} {as_picture}")
+        if len(image) not in (count, self.max_regions) and not self.encoder.tuned_blocks:
+            raise InputError(
+                f"A 2-D array of floats is regions, and this model takes {count}, not {len(image)}. {as_picture}"
+            )
+
+    def resize(self, image_size: int | None, grid: int | None) -> None:
+        """Let the frozen encoders see pictures at another size, or in another grid."""
+        self.encoder = self.encoder and self.encoder.resized(image_size, grid)
+        self.question_encoder = self.question_encoder and self.question_encoder.resized(image_size, None)
 
     def to(self, device: torch.device | str) -> Self:
         """Choose where images are encoded."""
@@ -266,22 +324,25 @@ class MCANProcessor(ProcessorMixin):
         return self
 
     def _frozen_parts(self) -> list[ImageEncoder]:
-        return [part for part in (self.encoder, self.grounder) if part]
+        return [part for part in (self.encoder, self.question_encoder) if part]
 
     def _subfolder(self, part: ImageEncoder) -> str:
         """Where a part from a local folder is copied to. One checkpoint is copied once."""
-        return GROUNDER_FOLDER if self.grounder and self.grounder.revision == part.revision else ENCODER_FOLDER
+        reader = self.question_encoder
+        return reader.saved_as if reader and reader.revision == part.revision else ENCODER_FOLDER
+
+    def _settings_of(self, part: ImageEncoder) -> dict[str, Any]:
+        return part.to_dict() | ({"name": self._subfolder(part)} if part.is_local else {})
 
     def to_dict(self) -> dict[str, Any]:
-        encoder, grounder = (
-            part and part.to_dict() | ({"name": self._subfolder(part)} if part.is_local else {})
-            for part in (self.encoder, self.grounder)
-        )
+        reader = self.question_encoder
         return {
             "processor_class": MCANProcessor.__name__,
             "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
-            "encoder": encoder,
-            "grounder": grounder,
+            "encoder": self.encoder and self._settings_of(self.encoder),
+            **({reader.saved_as: self._settings_of(reader)} if reader else {}),
+            **({"is_unmixed": True} if self.is_unmixed else {}),
+            "cuts_questions": self.cuts_questions,
             "answers": self.answers,
             "max_question_length": self.max_question_length,
             "max_regions": self.max_regions,
@@ -309,12 +370,14 @@ class MCANProcessor(ProcessorMixin):
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
         hub = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision") if key in kwargs}
         processor, subfolder = loaded[0] if isinstance(loaded, tuple) else loaded, kwargs.get("subfolder", "")
-        if processor.grounder and not processor.answers:  # format 1 had them in the model's config alone
+        if (
+            isinstance(processor.question_encoder, Grounder) and not processor.answers
+        ):  # format 1 had them in the model's config alone
             config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, subfolder=subfolder, **hub)[0]
             processor.answers = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
         for part in processor._frozen_parts():
             part._hub = {key: value for key, value in hub.items() if key in HUB_OPTIONS}
-            if part.is_local and part.name in (ENCODER_FOLDER, GROUNDER_FOLDER):
+            if part.is_local and part.name in PART_FOLDERS:
                 part.find_in(str(pretrained_model_name_or_path), Path(subfolder, part.name), hub)
         return loaded
 
@@ -328,7 +391,7 @@ def _is_regions(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 2 and value.dtype.kind == "f"
     if isinstance(value, torch.Tensor):
-        return value.ndim == 2
+        return value.ndim == 2 and value.is_floating_point()
     return hasattr(value, "features") or hasattr(value, "rgb")
 
 

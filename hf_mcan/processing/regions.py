@@ -20,8 +20,8 @@ class Regions:
         grid: (rows, columns), if the regions are the cells of a grid, row by row.
         encoder: The identity of the encoder that made them.
         whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
-        grounder_image: The picture, as the processor's grounder has encoded it.
-        grounder_state: In its place, the grounder's states of the one question that is asked of these regions.
+        patches: The picture, as the processor's question encoder has encoded it.
+        word_states: In their place, its states of the one question that is asked of these regions.
     """
 
     features: np.ndarray
@@ -29,8 +29,8 @@ class Regions:
     grid: tuple[int, int] | None = None
     encoder: str | None = None
     whole: int | None = None
-    grounder_image: torch.Tensor | None = None
-    grounder_state: np.ndarray | None = None
+    patches: torch.Tensor | None = None
+    word_states: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features)
@@ -56,7 +56,7 @@ class Pixels:
 
     rgb: np.ndarray
     encoder: str
-    grounder_image: torch.Tensor | None = None
+    patches: torch.Tensor | None = None
 
 
 def boxes_with_whole(grid: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import ModelCard
 
+from ..checkpoints import NAMES, pretrained
 from ..features.cache import cache_folder
 from ..models.origin import PROCESSOR_FILES, Origin
 from ..processing.processor import MCANProcessor
@@ -42,7 +43,7 @@ def base_of(folder: Path) -> tuple[str, str | None]:
         raise InputError(f"The adapter {folder} names no base model. Load it with `peft.PeftModel.from_pretrained`.")
     if not name.startswith(LOCAL_BASE):
         return name, settings.get("revision")
-    places = sorted(folder.resolve().parent.iterdir())
+    places = [*map(Path, map(pretrained, NAMES)), *sorted(folder.resolve().parent.iterdir())]
     with suppress(OSError):
         places.insert(0, Path(_path_file(name).read_text(encoding="utf-8")))
     for place in places:

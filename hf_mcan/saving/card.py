@@ -9,6 +9,19 @@ from ..support.escaping import markdown, markdown_table
 from .history import UNNAMED, History, is_hub_id
 
 PLACEHOLDER_ID = "path/to/this-model"
+FROZEN_KNOWLEDGE = "What it knows of the world is mostly in its frozen encoders.\n"
+NO_ROWS = (
+    "It stores no training question, picture, file name or vector. Like any trained weights, these can still reveal "
+    "something of their data, most of all about answers that occurred only once or twice."
+)
+PROBE_LEAKS = (
+    "Its kernel regression gives away which pictures and answers trained it. `hf-mcan publish` leaves that out."
+)
+BASELINES = {
+    "question_only_accuracy": "From the questions alone, it is",
+    "parent_accuracy": "Before fine-tuning, it was",
+    "teacher_accuracy": "Its teacher scores",
+}
 
 _ASK_IMAGE = """from transformers import pipeline
 
@@ -32,28 +45,27 @@ def model_card(
     """It claims only what `history` supports."""
     family = type(config).__name__.removesuffix("Config")
     encoder = processor.encoder if processor else None
-    words = "word vectors"
-    if config.text_encoder_config:
-        named = history.question_encoder if history else None
-        words = named if named and named != UNNAMED else f"a {config.text_encoder_config['model_type']} encoder"
+    words = _question_encoder(config, processor, history)
     answers = "; ".join(one[:40] for one in list(config.id2label.values())[:8])
     facts = [
         ("Architecture", family),
         ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
         ("Questions", words),
-        *([("Mixed with", processor.grounder.identity)] if processor and processor.grounder else []),
+        *([("Mixed with", " and ".join(experts))] if (experts := _other_experts(config, processor)) else []),
         ("Answers", f"{config.num_labels:,}, such as: {answers}"),
         *(_training_facts(history) if history else []),
     ]
-    word_list = "" if config.text_encoder_config else ", and a list of the words of its training questions"
+    title = f"{family}{' in an ensemble' * bool(experts)} for visual question answering"
+    word_list = ", and a list of the words of its training questions" * config.learns_words
     example = (_ASK_IMAGE if encoder else _ASK_REGIONS).format(name=name, width=config.visual_feat_dim)
     return f"""---
-{_metadata(config, encoder, history, name, tags or []).to_yaml()}
+{_metadata(config, processor, history, title if name == PLACEHOLDER_ID else name, tags or []).to_yaml()}
 ---
 
-# {family} for visual question answering
+# {title}
 
-A co-attention classifier made with `hf_mcan`. It picks one of a fixed list of answers.
+A co-attention classifier made with `hf_mcan`. It picks one of a list of answers, or one of a question's choices.
+{FROZEN_KNOWLEDGE * (config.vocab_size is None)}
 
 {markdown_table(("Part", "Value"), facts)}
 
@@ -72,15 +84,44 @@ With `hf_mcan` installed, `import hf_mcan` takes the place of `trust_remote_code
 ## What it holds of its training data
 
 It holds the list of answers{word_list}.
-It holds no training question, picture or file name, though any weights can reveal something of their data.
+{PROBE_LEAKS if config.probe_shape else NO_ROWS}
 
 ## Limits
 
 - It gives an answer from its list to any question about any picture, even where none is right.
 - Part of its accuracy comes from the wording of questions alone, and it repeats the biases of its training data.
-- Long questions are cut short{f", after {processor.max_question_length} tokens" if processor else ""}.
+{_long_questions(processor)}
 - It is not a medical device, and no decision about a person should rest on it.
+
+## Licence
+
+The code in this folder is under the Apache License 2.0. The weights' terms are for their owner to set, within those of
+the training data. Each pretrained model that is named above keeps its own licence.
 """
+
+
+def _question_encoder(config: Any, processor: MCANProcessor | None, history: History | None) -> str:
+    if config.learns_words:
+        return "word vectors"
+    if config.text_encoder_config is None:
+        reader = processor.question_encoder if processor else None
+        return f"{reader.identity if reader else 'a frozen encoder'}, which also reads the picture"
+    named = history.question_encoder if history else None
+    return named if named and named != UNNAMED else f"a {config.text_encoder_config['model_type']} encoder"
+
+
+def _other_experts(config: Any, processor: MCANProcessor | None) -> list[str]:
+    """Those of a stored ensemble."""
+    grounder = processor.question_encoder if processor else None
+    experts = [grounder.identity if grounder else "a pretrained VQA model"] * config.has_grounder
+    return experts + ["a kernel regression on its training rows"] * bool(config.probe_shape)
+
+
+def _long_questions(processor: MCANProcessor | None) -> str:
+    if processor is None:
+        return "- It reads questions of a limited length."
+    fate = "cut short, as in its paper" if processor.cuts_questions else "refused"
+    return f"- A question of over {processor.max_question_length} tokens is {fate}."
 
 
 def _training_facts(history: History) -> list[tuple[str, str]]:
@@ -109,12 +150,7 @@ def _scores(history: History | None) -> str:
     notes.append("The 95% interval is {} to {}.".format(*scores["interval_95"]))
     if scores["shuffled_accuracy"] is not None:
         notes.append(f"With the pictures shuffled, the score is {scores['shuffled_accuracy']}.")
-    parts = {"question_only": "questions", "network": "network", "grounder": "grounder"}
-    notes += [
-        f"From the {part} alone, it is {scores[key]}."
-        for one, part in parts.items()
-        if (key := f"{one}_accuracy") in scores
-    ]
+    notes += [f"{words} {scores[key]}." for key, words in BASELINES.items() if key in scores]
     if "agreement" in scores and not is_agreement:
         notes.append(f"Only people's answers count. On the teacher's, the agreement is {scores['agreement']}.")
     notes += scores.get("cautions", [])
@@ -145,8 +181,12 @@ def _standing(history: History, scores: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _metadata(config: Any, encoder: Any, history: History | None, name: str, tags: list[str]) -> ModelCardData:
-    bases = [encoder.name] if encoder and not encoder.is_local else []
+def _metadata(
+    config: Any, processor: MCANProcessor | None, history: History | None, name: str, tags: list[str]
+) -> ModelCardData:
+    parts = (processor.encoder, processor.question_encoder) if processor else ()
+    bases = [part.name for part in parts if part and not part.is_local]
+    bases += filter(is_hub_id, [history.question_encoder or ""] if history else [])
     bases += [one["name"] for one in (history.ancestors[-1:] if history else []) if is_hub_id(one["name"])]
     sources = history.data if history else []
     results = None
@@ -165,7 +205,8 @@ def _metadata(config: Any, encoder: Any, history: History | None, name: str, tag
         library_name="transformers",
         pipeline_tag="visual-question-answering",
         tags=["hf_mcan", config.model_type, "co-attention", *tags],
-        base_model=bases or None,
+        base_model=list(dict.fromkeys(bases)) or None,
+        license="other",
         datasets=[source for source in sources if is_hub_id(source)] or None,
         model_name=name.rpartition("/")[2],
         eval_results=results,

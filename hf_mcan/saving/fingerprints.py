@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from ..features.copies import has_copy_in
 from ..features.joining import Questions
-from ..models.modeling_vqa import VQAForAnswering
+from ..models.answer_head import VQAForAnswering
 from ..support.errors import reading
 from ..support.files import StrPath
 from ..support.runtime import logger

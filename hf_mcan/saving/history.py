@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from huggingface_hub import try_to_load_from_cache
 
+from ..checkpoints import NAMES
 from ..support.errors import reading
 from ..support.files import StrPath, read_json
 
@@ -51,7 +52,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _named(name: str | None) -> str | None:
-    return name if name in (None, "none") or is_hub_id(str(name)) else UNNAMED
+    return name if name in (None, "none", *NAMES) or is_hub_id(str(name)) else UNNAMED
 
 
 def _named_data(names: list[str]) -> list[str]:
@@ -85,6 +86,8 @@ class History:
         history: `Trainer`'s log.
         teachers: How many answers each model labelled, for this run and its ancestors.
         stopped_after: The epochs that the fits were shortened to, if they were.
+        tuned_share: The share of the tuned weights in the blend with the start's.
+        is_distilled: The model was pretrained on a teacher's scores, and has been given no label.
     """
 
     plan: dict[str, Any]
@@ -104,6 +107,8 @@ class History:
     history: list[dict[str, float]] = field(default_factory=list)
     teachers: dict[str, int] = field(default_factory=dict)
     stopped_after: int | None = None
+    tuned_share: float | None = None
+    is_distilled: bool = False
 
     def __post_init__(self) -> None:
         self.plan, self.question_encoder = public_plan(self.plan), _named(self.question_encoder)

@@ -6,8 +6,9 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, PreTrainedConfig
 
+from ..checkpoints import located
+from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import VQAConfig
-from ..models.modeling_vqa import VQAForAnswering
 from ..models.origin import PROCESSOR_FILES, RECORD_FILES
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, listing, need, reading
@@ -20,14 +21,15 @@ GIVE_THE_PAIR = "Give the pair (model, processor), or to `push_to_hub`, `process
 
 
 def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcessor]:
-    name, path = str(model), Path(model)
+    name = located(model)
+    path = Path(name)
     if is_adapter(path):
         return _load_adapted(path, **hub)
     if path.exists() and not (path / "config.json").is_file():
         unfinished = " Its training has not finished; go on with --resume." if (path / "checkpoints").is_dir() else ""
         raise InputError(f"{name} is not a saved model: it has no config.json.{unfinished}")
     if not path.exists() and (path.is_absolute() or len(path.parts) != 2 or name.startswith(".")):
-        raise InputError(f"There is no model folder {name}. A model on the Hub is named OWNER/NAME.")
+        raise InputError(f"There is no model folder {name}. A model on the Hub is OWNER/NAME, and ours is mcan-base.")
     with reading(f"the model {name}"):
         kind = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type")
         if kind and kind not in CONFIG_MAPPING:
@@ -52,12 +54,12 @@ def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcess
     problems += [f"{key} is left over" for key in report["unexpected_keys"]]
     if problems:
         raise InputError(f"The weights of {name} do not fit its config: {listing(problems, 3)}.")
-    if config.text_encoder_config is None and len(processor.tokenizer) != config.vocab_size:
+    if config.learns_words and len(processor.tokenizer) != config.vocab_size:
         raise InputError(
             f"The tokenizer of {name} has {len(processor.tokenizer):,} words, and its weights {config.vocab_size:,}."
         )
-    if not network.config.has_grounder:  # as with a new head
-        processor.grounder = None
+    if network.config.vocab_size is not None and not network.config.has_grounder:  # an ensemble with a new head
+        processor.question_encoder = None
     return network, processor
 
 
@@ -89,7 +91,7 @@ def saved_processor(model: VQAForAnswering, **hub: Any) -> MCANProcessor | None:
         if not origin.find(PROCESSOR):
             return None
         processor = MCANProcessor.from_pretrained(origin.name, trust_remote_code=False, **hub | origin.options)
-    if model.config.text_encoder_config is None and len(processor.tokenizer) != model.config.vocab_size:
+    if model.config.learns_words and len(processor.tokenizer) != model.config.vocab_size:
         raise InputError(f"The model's words have changed since its processor was saved. {GIVE_THE_PAIR}")
     return processor
 

@@ -45,7 +45,7 @@ def save_private(model: Path, digest: str, write: Callable[[Path], None]) -> Non
         with PRIVATE.saving(folder / digest) as draft:
             write(draft)
     except OSError as error:
-        logger.warning(f"The model is saved without its replay rows and training fingerprints: {error}")
+        logger.warning(f"The model is saved without its training fingerprints: {error}")
 
 
 def discard_private(model: Path, digest: str | None) -> None:

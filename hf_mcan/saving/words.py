@@ -17,7 +17,7 @@ def with_sorted_words(
 ) -> tuple[dict[str, Tensor], MCANProcessor]:
     """Weights and a processor that give the same answers. A converted model keeps its order until it `is_trained`."""
     weights, old = model.state_dict(), processor.tokenizer
-    is_learnt = model.config.text_encoder_config is None and len(old) <= model.config.vocab_size
+    is_learnt = model.config.learns_words and len(old) <= model.config.vocab_size
     if not is_learnt or (new := sort_tokenizer(old)) is None or (has_authors_rule(old) and not is_trained):
         return weights, processor
     old_ids = torch.arange(model.config.vocab_size)

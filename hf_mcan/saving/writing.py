@@ -9,7 +9,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from ..processing.pretrained import files_of
-from ..processing.processor import ENCODER_FOLDER, GROUNDER_FOLDER, MCANProcessor
+from ..processing.processor import PART_FOLDERS, MCANProcessor
 from ..support.files import StrPath, read_json
 from ..support.folders import FolderFormat
 from ..support.outputs import check_spared
@@ -33,7 +33,7 @@ def _unlisted_files(folder: Path) -> Iterator[Path]:
         if "visual_feat_dim" not in (config := read_json(folder / CONFIG)):
             return
         yield from (folder / name for name in DATA_FILES)
-        yield from (*files_of(folder / ENCODER_FOLDER), *files_of(folder / GROUNDER_FOLDER))
+        yield from (file for name in PART_FOLDERS for file in files_of(folder / name))
         for store in (folder / OLD_NAMES[REPLAY] / name for name in ("regions", "readings")):
             yield from (store / "store.json", *store.glob(f"{'[0-9]' * 20}-????????.safetensors"))
         for module in {"processor", *(name.partition(".")[0] for name in config.get("auto_map", {}).values())}:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..formats.ensembles import leave_out_probe
+from ..models.answer_head import VQAForAnswering
 from ..models.layers import WeightNormLinear
-from ..models.modeling_vqa import VQAForAnswering
-from ..processing.blip import MOST_TOKENS
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.networks import grid_features
 from ..processing.processor import MCANProcessor
+from ..processing.question_encoder import QuestionEncoder
 from ..saving.history import RECORD
 from ..saving.loading import load_model
 from ..saving.words import sort_words
@@ -27,10 +28,11 @@ from ..support.outputs import check_spared, check_unused, claimed
 from ..support.runtime import logger
 from .graphs import Sample, difference, quantize, write_graph
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, RUNNER = "export.json", "runner.py"
-GRAPHS = [f"{name}.onnx{end}" for name in ("model", "image_encoder", "grounder") for end in ("", ".data")]
-FILES = (MANIFEST, RUNNER, "tokenizer.json", "grounder_tokenizer.json", *GRAPHS)
+GRAPH_NAMES = ("model", "image_encoder", QuestionEncoder.saved_as, Grounder.saved_as)
+GRAPHS = [f"{name}.onnx{end}" for name in GRAPH_NAMES for end in ("", ".data")]
+FILES = (MANIFEST, RUNNER, "tokenizer.json", *(f"{name}_tokenizer.json" for name in GRAPH_NAMES[2:]), *GRAPHS)
 EXPORT = FolderFormat(MANIFEST, FILES, lambda folder: [folder / name for name in FILES if (folder / MANIFEST).exists()])
 AXES = {
     "input_ids": ("batch", "words"),
@@ -38,6 +40,7 @@ AXES = {
     "visual_feats": ("batch", "regions"),
     "visual_attention_mask": ("batch", "regions"),
     "visual_pos": ("batch", "regions"),
+    "text_feats": ("batch", "words"),
     "grounded_feats": ("batch",),
     "pixels": ("batch",),
 }
@@ -46,13 +49,15 @@ AXES = {
 class _Logits(nn.Module):
     """With `ends_with_whole`, each image's last real region is the whole picture, as a grid encoder gives it."""
 
-    def __init__(self, model: VQAForAnswering, ends_with_whole: bool) -> None:
+    def __init__(self, model: VQAForAnswering, names: list[str], ends_with_whole: bool) -> None:
         super().__init__()
-        self.model, self.ends_with_whole = model, ends_with_whole
+        self.model = model
+        self.names = names
+        self.ends_with_whole = ends_with_whole
 
     def forward(self, *inputs: Tensor) -> Tensor:
         whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
-        return self.model(**dict(zip(AXES, inputs, strict=False)), whole_region=whole, return_dict=True).logits
+        return self.model(**dict(zip(self.names, inputs, strict=True)), whole_region=whole, return_dict=True).logits
 
 
 class _WholeEncoder(nn.Module):
@@ -68,7 +73,7 @@ class _WholeEncoder(nn.Module):
 
 
 class _SharedTower(nn.Module):
-    """The features and boxes, and the `patches` that they come from, which the grounder reads too."""
+    """The features and boxes, and the `patches` that they come from, which the question encoder reads too."""
 
     def __init__(self, encoder: ImageEncoder) -> None:
         super().__init__()
@@ -79,20 +84,33 @@ class _SharedTower(nn.Module):
         return grid_features(*tokens, self.encoder.grid), self.encoder.boxes.expand(pixels.shape[0], -1, -1), tokens[0]
 
 
-class _GrounderScores(nn.Module):
+class _WordStates(nn.Module):
     """Of any number of questions about one picture, which is given as its pixels or as its patches."""
 
-    def __init__(self, grounder: Grounder, answers: list[str]) -> None:
+    output = "text_feats"
+
+    def __init__(self, reader: QuestionEncoder) -> None:
         super().__init__()
-        self.normalizer, self.network, self.gives_state = grounder.normalizer, grounder.network, grounder.gives_state
+        self.normalizer = reader.normalizer
+        self.network = reader.network
+
+    def forward(self, picture: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        patches = picture if picture.is_floating_point() else self.network.encode_images(self.normalizer(picture))
+        return self.network.encode_questions(patches, input_ids, mask) * mask[..., None]
+
+
+class _GrounderScores(_WordStates):
+    """A stored ensemble's."""
+
+    output = "grounded_feats"
+
+    def __init__(self, grounder: Grounder, answers: list[str]) -> None:
+        super().__init__(grounder)
         self.tree = self.network.answer_tree(answers, grounder.whole_answers)
         self.prefixes = grounder.prefixes_among(len(answers))
 
     def forward(self, picture: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
-        patches = picture if picture.is_floating_point() else self.network.encode_images(self.normalizer(picture))
-        states = self.network.encode_questions(patches, input_ids, mask)
-        scores, kept = self.network.score(states, mask, self.tree, self.prefixes), mask[..., None]
-        return torch.cat([scores, (states * kept).sum(1) / kept.sum(1)], 1) if self.gives_state else scores
+        return self.network.score(super().forward(picture, input_ids, mask), mask, self.tree, self.prefixes)
 
 
 def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bool = False) -> dict[str, float]:
@@ -106,23 +124,27 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
         check_spared(EXPORT.files(output), model_files(model))
         EXPORT.check_replaceable(output)
         network, processor = load_model(model)
+        leave_out_probe(network, processor)
         return _export(network, sort_words(network, processor, Path(model, RECORD).exists()), output, int8)
 
 
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
-    encoder, grounder, blocks = processor.encoder, processor.grounder, network.model.image_blocks
+    encoder = processor.encoder
+    reader = processor.question_encoder
+    blocks = network.model.image_blocks
     network.model.image_blocks = None  # they go into the image encoder's graph
     ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)
     if int8:
         logger.info("Check the accuracy of the int8 export on your data before you rely on it.")
     with EXPORT.saving(output) as draft:
-        _save_tokenizer(processor.tokenizer, processor.max_question_length, draft / "tokenizer.json")
+        cut = processor.max_question_length if processor.cuts_questions else None
+        _save_tokenizer(processor.tokenizer, cut, draft / "tokenizer.json")
         differences = export_network(network, draft / "model.onnx", int8, ends_with_whole)
-        is_shared = bool(grounder and grounder.has_tower_of(encoder))
+        is_shared = bool(reader and reader.has_tower_of(encoder))
         if encoder:
             differences |= _export_encoder(encoder.in_half(False), blocks, is_shared, draft, int8)
-        if grounder:
-            differences |= _export_grounder(grounder.in_half(False), processor.answers, is_shared, draft, int8)
+        if reader:
+            differences |= _export_question_encoder(reader.in_half(False), processor.answers, is_shared, draft, int8)
         shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -130,7 +152,8 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
             "scores": "sigmoid" if network.config.loss == "bce" else "softmax",
             "image_size": encoder and encoder.image_size,
             "least_side": encoder and encoder.least_side,
-            "grounder_size": grounder and grounder.image_size,
+            "question_encoder": reader and {"name": reader.saved_as, "image_size": reader.image_size},
+            "max_question_length": processor.max_question_length,
             "max_regions": processor.max_regions,
             "int8": int8,
         }
@@ -152,7 +175,9 @@ def _graph(
 def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_whole: bool = False) -> dict[str, float]:
     _fold_weight_norms(network)
     samples = [_sample(network.config, *shape) for shape in ((4, 5, 7), (3, 9, 12), (1, 2, 3))]
-    return _graph(_Logits(network.float(), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8)
+    return _graph(
+        _Logits(network.float(), list(samples[0]), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8
+    )
 
 
 def _export_encoder(
@@ -164,19 +189,19 @@ def _export_encoder(
     return _graph(module.eval(), samples, AXES, outputs, folder / "image_encoder.onnx", int8)
 
 
-def _export_grounder(
-    grounder: Grounder, answers: list[str], is_shared: bool, folder: Path, int8: bool
+def _export_question_encoder(
+    reader: QuestionEncoder, answers: list[str], is_shared: bool, folder: Path, int8: bool
 ) -> dict[str, float]:
-    tokenizer = grounder.network.tokenizer
-    _save_tokenizer(tokenizer, MOST_TOKENS, folder / "grounder_tokenizer.json")
+    tokenizer = reader.network.tokenizer
+    _save_tokenizer(tokenizer, None, folder / f"{reader.saved_as}_tokenizer.json")
     asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
     tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
-    pixels = _pictures(grounder.image_size, 1)
-    picture = {"patches": grounder.encode_images([pixels[0].numpy()]).clone()} if is_shared else {"pixels": pixels}
-    module, samples = _GrounderScores(grounder, answers).eval(), [picture | dict(one) for one in tokens]
-    return _graph(
-        module, samples, AXES | dict.fromkeys(picture, ()), ["grounded_feats"], folder / "grounder.onnx", int8
-    )
+    pixels = _pictures(reader.image_size, 1)
+    picture = {"patches": reader.encode_images([pixels[0].numpy()]).clone()} if is_shared else {"pixels": pixels}
+    module = _GrounderScores(reader, answers) if isinstance(reader, Grounder) else _WordStates(reader)
+    samples = [picture | dict(one) for one in tokens]
+    axes = AXES | dict.fromkeys(picture, ())
+    return _graph(module.eval(), samples, axes, [module.output], folder / f"{reader.saved_as}.onnx", int8)
 
 
 def _fold_weight_norms(network: nn.Module) -> None:
@@ -197,13 +222,14 @@ def _sample(config: Any, batch: int, words: int, regions: int) -> dict[str, Tens
     random, shorter = _seeded(), torch.arange(batch)[:, None]
     corners = torch.rand(batch, regions, 2, generator=random) / 2
     grounded = {"grounded_feats": -9 * torch.rand(batch, config.grounded_width, generator=random)}
+    states = {"text_feats": torch.randn(batch, words, config.word_dim, generator=random)}
     return {
-        "input_ids": torch.randint(config.vocab_size, (batch, words), generator=random),
+        "input_ids": torch.randint(config.vocab_size or 2, (batch, words), generator=random),
         "attention_mask": (torch.arange(words) < words - shorter).long(),
         "visual_feats": torch.randn(batch, regions, config.visual_feat_dim, generator=random),
         "visual_attention_mask": (torch.arange(regions) < regions - shorter).long(),
         "visual_pos": torch.cat([corners, corners + 0.4], -1),
-    } | (grounded if config.has_grounder else {})
+    } | (grounded if config.has_grounder else states if config.vocab_size is None else {})
 
 
 def _pictures(side: int, count: int) -> Tensor:
@@ -212,9 +238,11 @@ def _pictures(side: int, count: int) -> Tensor:
     return F.interpolate(coarse, side, mode="bilinear").permute(0, 2, 3, 1).to(torch.uint8).contiguous()
 
 
-def _save_tokenizer(tokenizer: Any, most_tokens: int, file: Path) -> None:
+def _save_tokenizer(tokenizer: Any, most_tokens: int | None, file: Path) -> None:
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         raise InputError(f"{type(tokenizer).__name__} has no tokenizer.json form, so it cannot be exported.")
-    backend.enable_truncation(most_tokens)
+    backend.no_truncation()
+    if most_tokens:
+        backend.enable_truncation(most_tokens)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     backend.save(str(file))

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import HfApi
 
 from ..processing.pretrained import OTHER_FILES, WEIGHTS
-from ..processing.processor import ENCODER_FOLDER, GROUNDER_FOLDER
+from ..processing.processor import PART_FOLDERS
 from ..saving.writing import CODE_FILES, CONFIG
 from ..support.files import read_json, write_json
 
@@ -47,6 +47,6 @@ def published_files(hub: HfApi, repo_id: str, revision: str | None, subfolder: s
 def _is_part_of_a_model(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     is_weights = file in WEIGHTS[:2] or bool(SHARD.fullmatch(file))
-    if folder in (ENCODER_FOLDER, GROUNDER_FOLDER):
+    if folder in PART_FOLDERS:
         return is_weights or file in OTHER_FILES
     return not folder and (is_weights or file in ("processor_config.json", *TOKENIZER_FILES, *CODE_FILES))

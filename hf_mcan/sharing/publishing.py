@@ -1,5 +1,6 @@
 """`publish` and `push_to_hub`: a model, its processor and a generated card to the Hub."""
 
+import copy
 import glob
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from ..checkpoints import is_pretrained
+from ..formats.ensembles import leave_out_probe
 from ..processing.processor import MCANProcessor
 from ..saving.card import model_card
 from ..saving.history import History
@@ -50,11 +53,15 @@ def upload(
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
     hub = HfApi(token=token)
     record = record_folder(network)
+    processor = processor or saved_processor(network, token=token)
+    if getattr(network, "probe", None) is not None:
+        network, processor = copy.deepcopy(network), copy.copy(processor)
+        leave_out_probe(network, processor)
     history = History.of(network, record)
     weights = None
-    if processor := processor or saved_processor(network, token=token):
+    if processor:
         weights, processor = with_sorted_words(network, processor, is_trained=record is not None)
-    if processor and processor.grounder and processor.answers != network.config.answers:
+    if processor and network.config.has_grounder and processor.answers != network.config.answers:
         raise InputError("The model's answers have changed since its processor was saved. Pass `processor=`.")
     with _asking_the_hub(repo_id):
         repo_id = hub.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
@@ -69,6 +76,8 @@ def upload(
         if processor is not None:
             processor.save_pretrained(folder)
         card = model_card(network.config, processor, history, repo_id, tags)
+        if record and history and is_pretrained(record):  # its own card also credits its data
+            card = (record / "README.md").read_text(encoding="utf-8").replace(f"OWNER/{record.name}", repo_id)
         Path(folder, "README.md").write_text(card, encoding="utf-8")
         write_list(Path(folder))
         files = sorted(file for file in Path(folder).rglob("*") if file.is_file())

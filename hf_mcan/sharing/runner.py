@@ -6,6 +6,7 @@ It needs onnxruntime, tokenizers, Pillow and NumPy, and reads the export that it
 import json
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -35,26 +36,30 @@ class Runner:
         self.settings = json.loads((folder / "export.json").read_text(encoding="utf-8"))
         if self.settings["image_size"] is None:
             raise ValueError("This model was trained on ready-made regions, so it cannot take pictures.")
-        has_grounder = bool(self.settings.get("grounder_size"))
-        files = ["image_encoder.onnx", "model.onnx", "grounder.onnx"][: 2 + has_grounder]
+        self.reader = self.settings["question_encoder"]  # one that reads the picture too, if the model has it
+        names = ["image_encoder", "model", *([self.reader["name"]] if self.reader else [])]
         with ThreadPoolExecutor() as pool:
-            self.encoder, self.model, *self.grounders = pool.map(_session, (folder / name for name in files))
+            self.graphs = dict(zip(names, pool.map(_session, (folder / f"{name}.onnx" for name in names)), strict=True))
         self.tokenizer = _tokenizer(folder / "tokenizer.json")
-        self.grounder_tokenizer = _tokenizer(folder / "grounder_tokenizer.json") if has_grounder else None
+        self.readers_tokenizer = self.reader and _tokenizer(folder / f"{self.reader['name']}_tokenizer.json")
+        self.has_cut = False
 
     def __call__(self, image: Any, question: str | Sequence[str], top_k: int = 5) -> list:
         """As the pipeline: a list of `{"score", "answer"}`, or one such list for each of several questions."""
         questions = [question] if isinstance(question, str) else list(question)
-        picture = _read(image, self.settings.get("least_side"))
-        encoded = self.encoder.run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
+        inputs = self._tokens(questions)
+        picture = _read(image, self.settings["least_side"])
+        encoded = self.graphs["image_encoder"].run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
         features, boxes = (one[:, : self.settings["max_regions"]].repeat(len(questions), 0) for one in encoded[:2])
-        inputs = _tokens(self.tokenizer, questions) | {"visual_feats": features, "visual_pos": boxes}
+        inputs |= {"visual_feats": features, "visual_pos": boxes}
         inputs["visual_attention_mask"] = np.ones(features.shape[:2], np.int64)
-        for grounder in self.grounders:
-            size = self.settings["grounder_size"]
-            seen = {"patches": encoded[2]} if encoded[2:] else {"pixels": _pixels(picture, size)}
-            [inputs["grounded_feats"]] = grounder.run(None, seen | _tokens(self.grounder_tokenizer, questions))
-        [logits] = self.model.run(None, {one.name: inputs[one.name] for one in self.model.get_inputs()})
+        if self.reader:
+            graph = self.graphs[self.reader["name"]]
+            seen = {"patches": encoded[2]} if encoded[2:] else {"pixels": _pixels(picture, self.reader["image_size"])}
+            [read] = graph.run(None, seen | _as_inputs(self.readers_tokenizer(questions)))
+            inputs[graph.get_outputs()[0].name] = read[:, : inputs["input_ids"].shape[1]] if read.ndim == 3 else read
+        model = self.graphs["model"]
+        [logits] = model.run(None, {one.name: inputs[one.name] for one in model.get_inputs()})
         rivals = (
             np.logaddexp(logits, 0)
             if self.settings["scores"] == "sigmoid"
@@ -65,6 +70,16 @@ class Runner:
             for scores, best in zip(np.exp(logits - rivals), np.argsort(-logits), strict=True)
         ]
         return ranked[0] if isinstance(question, str) else ranked
+
+    def _tokens(self, questions: list[str]) -> dict[str, np.ndarray]:
+        rows = self.tokenizer(questions)
+        limit = self.settings["max_question_length"]
+        if (longest := max(len(row.ids) for row in rows)) > limit:
+            raise ValueError(f"A question has {longest} tokens, and this model reads {limit}. Shorten it.")
+        if not self.has_cut and any(row.overflowing for row in rows):  # only a paper's model has a tokenizer that cuts
+            warnings.warn(f"As in this model's paper, questions are cut after {limit} tokens.", stacklevel=1)
+            self.has_cut = True
+        return _as_inputs(rows)
 
 
 def _session(file: Path) -> Any:
@@ -82,8 +97,8 @@ def _tokenizer(file: Path) -> Callable[[list[str]], list]:
     return tokenizer.encode_batch
 
 
-def _tokens(tokenizer: Any, questions: list[str]) -> dict[str, np.ndarray]:
-    rows = tokenizer(questions)  # all are empty if "?" has no words
+def _as_inputs(rows: list) -> dict[str, np.ndarray]:
+    """All are empty if "?" has no words."""
     return {
         "input_ids": np.array([row.ids or [0] for row in rows]),
         "attention_mask": np.array([row.attention_mask or [0] for row in rows]),
@@ -140,5 +155,9 @@ def _pixels(picture: Image.Image, side: int) -> np.ndarray:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    for one in Runner()(sys.argv[1], sys.argv[2]):
+    try:
+        answers = Runner()(sys.argv[1], sys.argv[2])
+    except (OSError, ValueError) as error:
+        sys.exit(f"Error: {error}")
+    for one in answers:
         print(f"{one['score']:.3f}  {one['answer']}")

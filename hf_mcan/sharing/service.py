@@ -82,10 +82,8 @@ class Service:
 
     def _look(self, jobs: list[Job]) -> list[tuple[Image.Image, Any]]:
         """Each job's preview and regions."""
-        processor, texts = self.answerer.processor, [job.question for job in jobs]
-        longest = max(map(len, processor.tokenizer(texts, split_special_tokens=True, verbose=False).input_ids))
-        if longest > (limit := processor.max_question_length):
-            raise InputError(f"The question has {longest} tokens, and this model reads {limit}. Shorten it.")
+        processor = self.answerer.processor
+        processor.token_ids([job.question for job in jobs])  # it refuses a long one before its picture is encoded
         keys = [digest_of(job.content) for job in jobs]
         for key, job in zip(keys, jobs, strict=True):
             if key not in self.seen:

@@ -23,7 +23,9 @@ def trainer_options(
     model, questions = parts["model"], parts["train_dataset"]
     size = recipe.batch_size // (process_count() * recipe.accumulation_steps)
     if (workers := recipe.workers) is None:
-        workers = worker_count(model.device, lambda: parts["data_collator"]([questions[row] for row in range(size)]))
+        workers = worker_count(
+            model.device, lambda: parts["data_collator"]([questions[row % len(questions)] for row in range(size)])
+        )
     if model.device.type == "cuda" and not stores_in(questions.regions) and not questions.sources:
         logger.info("A GPU may wait for these feature files. `hf-mcan extract` copies them into a quicker store.")
     device, precision, optimizer = model.device, training_precision(model.device), make_optimizer(model, recipe)
@@ -62,4 +64,6 @@ def trainer_options(
     arguments._setup_devices = arguments.distributed_state.device = device
     if device.index is not None and device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
-    return parts | {"args": arguments, "optimizers": (optimizer, make_schedule(optimizer, recipe, steps_per_epoch))}
+    total = arguments.max_steps if arguments.max_steps > 0 else recipe.epochs * steps_per_epoch
+    schedule = make_schedule(optimizer, recipe, steps_per_epoch, max(total, 1))
+    return parts | {"args": arguments, "optimizers": (optimizer, schedule)}

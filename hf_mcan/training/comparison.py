@@ -16,8 +16,8 @@ from ..evaluation.comparison_tables import BLIND, COMMONEST, RESULTS, summary_ro
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome
 from ..features.cache import digest_of
-from ..features.grounding import grounder_scores
 from ..features.joining import QuestionReader, Questions
+from ..features.question_inputs import question_inputs
 from ..models import modeling_vqa
 from ..models.labels import label_key
 from ..processing.encoder import HALF, INT8
@@ -29,17 +29,17 @@ from ..support.errors import InputError, check_choice, listing, need, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import claimed, holds_files
 from ..support.runtime import agreed, is_main_process, logger, wait_for_everyone
-from .choosing import choose_encoder
+from .choosing import choose_encoder, choose_question_encoder
 from .families import FAMILIES, Family
 from .options import Options, data_options, hub_options
 from .parent import Parent
-from .recipes import FAST, choose_recipe
+from .recipes import FAST, PRESETS, choose_recipe
 from .run import describe, train
 from .run_folder import check_same_plan
 from .settings import parse_settings, with_settings
 
 PLAN = "plan.json"
-FOR_COMPARING = {"holdout": 0, "rehearsal": 0, "shared_tower": False}
+FOR_COMPARING = {"holdout": 0, "pretrained": False}
 TIMED_QUESTIONS, TIMED_TURNS = 32, 3
 
 
@@ -65,6 +65,7 @@ def compare(
         options: As for `train`, with the preset `fast`. With `from_model`, the models must be variants of that one.
     """
     need("matplotlib", "plot")
+    check_choice(options.get("preset") or FAST, PRESETS, "preset")
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}.")
     options["preset"], settings = options.get("preset") or FAST, dict(options.get("settings") or {})
@@ -79,13 +80,15 @@ def compare(
         parent = Parent.load(source, **hub_options(options)) if (source := options.get("from_model")) else None
         reader = QuestionReader(data_options(options))
         precision = {"int8_encoders": False} if _began_without_int8(Path(output)) else {}
-        if image_encoder := choose_encoder(options, reader.features, parent, device):
+        tower = None if parent else choose_question_encoder(options, PRESETS[options["preset"] or FAST])
+        if image_encoder := choose_encoder(options, reader.features, parent, device, tower):
             image_encoder = image_encoder.to(device).in_half(image_encoder.half, image_encoder.int8 and not precision)
         read = reader.training_examples(data, eval, options.pop("eval_split", None), purpose=FOR_SCORING)
         # The evaluation data may be a test set, so `train` never sees it.
         read, test_examples = read._replace(scored=None), read.scored
         training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
-        overlap = overlap_of([(Fingerprints.load(source).adding(training), test)])
+        inherited = parent.fingerprints if parent else Fingerprints()
+        overlap = overlap_of([(inherited.adding(training), test)])
         shared = ("recipe", "text_encoder", "glove", "epochs", "batch_size", "learning_rate", "preset")
         features = training.first_regions().encoder
         plan = {"data": describe(training), "eval": describe(test), "features": features and features.replace(HALF, "")}
@@ -103,7 +106,7 @@ def compare(
                 record = train(read, folder, resume=True, device=device, **own_options)
                 answerer = Answerer.load(folder, device)
                 own = answerer.processor.encoder  # which its settings may have changed
-                own_test = test if own is None else reader.join(test_examples, own)
+                own_test = test if own is None else reader.join(test_examples, own, answerer.processor.question_encoder)
                 result |= _measure(answerer, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
                     write_json(file, result, indent=None)
@@ -186,7 +189,9 @@ def _commonest_answer(training: Questions, test: Questions) -> dict[str, Any]:
 
 def _measure(answerer: Answerer, test: Questions) -> dict[str, Any]:
     outcome, model = Outcome.of(answerer, test), answerer.model
-    collate = VQACollator(answerer.processor, None, test.regions, grounded=grounder_scores(answerer.processor, test))
+    collate = VQACollator(
+        answerer.processor, None, test.regions, question_inputs=question_inputs(answerer.processor, test)
+    )
     batch = collate([test[row] for row in range(min(len(test), TIMED_QUESTIONS))])
     batch = {name: value.to(model.device) for name, value in batch.items()}
     with answerer.evaluating():

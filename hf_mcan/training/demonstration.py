@@ -1,33 +1,53 @@
-"""`demo`: trains on easy-VQA (Victor Zhou, MIT licence), scores its test questions and answers one."""
+"""`demo`: asks the pretrained model about a photograph, and fine-tunes it on easy-VQA (Victor Zhou, MIT licence)."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..answering.answerer import Answerer
 from ..answering.explanation import ask
 from ..evaluation.evaluating import evaluate
 from ..support.devices import AUTO, Device
 from ..support.errors import need
 from ..support.files import StrPath
+from .recipes import DEFAULT_PRESET, PRESETS
 from .run import train
 
-ENCODER = "microsoft/resnet-18"
+PHOTOGRAPH = Path(__file__).with_name("coffee.jpg")  # by Rachel Michetti, CC0
+QUESTIONS = ("What is in the cup?", "What color is the saucer?", "Is there a fork?", "What utensil is next to the cup?")
+
+Answers = list[dict[str, Any]]
 
 
 def demo(
-    output: StrPath = "demo-model", *, train_images: int = 1500, test_images: int = 1000, device: Device = AUTO
+    output: StrPath = "demo-model",
+    *,
+    train_images: int = 300,
+    test_images: int = 100,
+    device: Device = AUTO,
+    on_answer: Callable[[str, Answers], None] = lambda question, answers: None,
 ) -> dict[str, Any]:
     """Use the questions about the first `train_images` of 4,000 pictures and the first `test_images` of 1,000.
 
-    Returns the `scores`, and a test `image` and `question` with their `answers`. A second call reuses the model.
+    `on_answer` is given each question about the photograph, with its answers, before any training. Returns the file of
+    the last one's `heatmap`, the fine-tuned model's `scores`, and a test `image` and `question` with their `answers`.
+    A second call reuses the model.
     """
     easy_vqa = need("easy_vqa", "demo")
+    need("matplotlib", "demo")
+    heatmap = Path(f"{Path(output).resolve()}-heatmap.png")
+    pretrained = Answerer.load(PRESETS[DEFAULT_PRESET].start, device)
+    for question in QUESTIONS:
+        plot = heatmap if question == QUESTIONS[-1] else None
+        on_answer(question, ask((pretrained.model, pretrained.processor), PHOTOGRAPH, question, top_k=3, plot=plot))
+    del pretrained
+
     training = _examples(easy_vqa.get_train_questions(), easy_vqa.get_train_image_paths(), train_images)
     test = _examples(easy_vqa.get_test_questions(), easy_vqa.get_test_image_paths(), test_images)
-    # The pictures are 64-pixel shapes and the questions have 26 words, so small encoders are enough.
-    options: dict[str, Any] = {"encoder": ENCODER, "image_size": 128, "text_encoder": "none", "epochs": 8}
-    train(training, output, settings={"final_fit": False}, resume=True, device=device, **options)
+    train(training, output, settings={"final_fit": False}, resume=True, device=device)
     example = next(row for row in test if row["question"].startswith("what"))
     return {
+        "heatmap": heatmap,
         "scores": evaluate(output, test, device=device),
         "image": example["image"],
         "question": example["question"],

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForVisualQuestionAnswering, AutoProcessor
 
+from ..models.answer_head import VQAForAnswering
 from ..models.modeling_ban import BANForVisualQuestionAnswering
 from ..models.modeling_butd import BUTDForVisualQuestionAnswering
 from ..models.modeling_dcn import DCNForVisualQuestionAnswering
 from ..models.modeling_hiecoatt import HieCoAttForVisualQuestionAnswering
 from ..models.modeling_mcan import MCANForVisualQuestionAnswering
 from ..models.modeling_mfb import MFBForVisualQuestionAnswering
-from ..models.modeling_vqa import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError
 from .recipe import Recipe

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from ..models.modeling_vqa import OPENVQA_WORDS, VQAForAnswering, VQAModel
+from ..models.answer_head import VQAForAnswering
+from ..models.modeling_vqa import OPENVQA_WORDS, VQAModel
 from ..support.errors import InputError
 
 EXAMPLES = 3
@@ -25,13 +26,13 @@ def check_examples_are_independent(model: VQAForAnswering) -> None:
     second = _random_batch(trunk, generator)
     for name, values in first.items():
         second[name][WATCHED] = values[WATCHED]
-    # A branch that starts at zero would hide what it does once it is trained.
-    weights = {
-        name: 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
-        for name, weight in trunk.named_parameters()
-        if not weight.any()
-    }
     with _under_test(trunk):
+        # A branch that starts at zero would hide what it does once it is trained.
+        weights = {
+            name: 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
+            for name, weight in trunk.named_parameters()
+            if not weight.any()
+        }
         outputs = [functional_call(trunk, weights, kwargs=batch | {"return_dict": True}) for batch in (first, second)]
     before, after = (output.pooler_output[WATCHED].float() for output in outputs)
     if (before - after).abs().max() > TOLERANCE * before.abs().max():
@@ -52,7 +53,6 @@ def _random_batch(trunk: VQAModel, generator: torch.Generator) -> dict[str, Tens
         "attention_mask": torch.ones(EXAMPLES, WORDS, dtype=torch.long),
         "visual_feats": torch.randn(EXAMPLES, REGIONS, config.visual_feat_dim, generator=generator),
         "visual_pos": torch.cat([corners, corners + 0.5], -1),
-        "whole_region": torch.full((EXAMPLES,), REGIONS - 1),
     }
     if config.vocab_size is not None:
         batch["input_ids"] = torch.randint(config.vocab_size, (EXAMPLES, WORDS), generator=generator)

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from ..models.modeling_vqa import VQAForAnswering
+from ..models.answer_head import VQAForAnswering
 from .recipe import Recipe
 
 WARMUP_SHARE = 0.1
-CORRECTION_RATE = 4
 
 
 def loss_scale(recipe: Recipe) -> int:
@@ -19,10 +18,9 @@ def loss_scale(recipe: Recipe) -> int:
 
 def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimizer:
     model = getattr(model, "get_base_model", lambda: model)()  # an adapter's layers are inside it
-    shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if model.answer_text else {}
+    uses_answer_text = model.answer_text or model.text_rows
+    shares = dict.fromkeys(model.classifier.parameters(), recipe.classifier_rate) if uses_answer_text else {}
     shares |= {one: recipe.residual_rate for layer in model.model.residual_outputs() for one in layer.parameters()}
-    if model.config.has_grounder or model.config.probe_shape:  # a correction must win, whatever the network's weight
-        shares |= dict.fromkeys(model.classifier.parameters(), CORRECTION_RATE / float(model.mix.network_weights.max()))
     if model.config.text_encoder_config:
         shares |= dict.fromkeys(model.model.words.parameters(), recipe.text_rate)
     if model.model.image_blocks is not None:
@@ -48,16 +46,16 @@ def make_optimizer(model: VQAForAnswering, recipe: Recipe) -> torch.optim.Optimi
     return adam(parameters, betas=(first, second), fused=True, **options)
 
 
-def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int, total: int) -> float:
+    step %= total  # a `Trainer` that trains again keeps its scheduler, which then starts again too
     if recipe.schedule == "exponential":
         return recipe.decay_factor ** (step / recipe.decay_steps)
     if recipe.schedule == "linear":
-        total = recipe.epochs * steps_per_epoch
         return min((step + 1) / (WARMUP_SHARE * total), (total - step) / ((1 - WARMUP_SHARE) * total), 1)
     epoch = step // steps_per_epoch
     warmup = min((epoch + 1) / (recipe.warmup_epochs + 1), 1)
     return warmup * recipe.decay_factor ** sum(epoch >= start for start in recipe.decay_epochs)
 
 
-def make_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_epoch: int) -> LambdaLR:
-    return LambdaLR(optimizer, lambda step: rate_factor(recipe, step, steps_per_epoch))
+def make_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_epoch: int, total: int) -> LambdaLR:
+    return LambdaLR(optimizer, lambda step: rate_factor(recipe, step, steps_per_epoch, total))

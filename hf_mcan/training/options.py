@@ -48,4 +48,7 @@ def settings_of(options: Options) -> dict[str, Any]:
     words = options.get("text_encoder") or (NO_ENCODER if options.get("glove") else None)
     flags = {name: options.get(name) for name in ("epochs", "batch_size", "learning_rate")}
     flags["text_encoder"] = words and str(words)
-    return {name: value for name, value in flags.items() if value is not None} | dict(options.get("settings") or {})
+    settings = {name: value for name, value in flags.items() if value is not None} | dict(options.get("settings") or {})
+    if (grounder := settings.pop("grounder", NO_ENCODER)) != NO_ENCODER:  # the question encoder, if that is a BLIP-VQA
+        settings["text_encoder"] = str(grounder)
+    return settings

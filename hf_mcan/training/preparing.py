@@ -5,31 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
 from ..answering.answerer import Answerer, check_fit
 from ..answering.collator import VQACollator
 from ..answering.text_states import frozen_text_states
-from ..evaluation.summary import judged_rows, percent, references_of
+from ..evaluation.summary import judged_rows, references_of
 from ..features.answer_vectors import cached_vectors
-from ..features.grounding import grounder_scores
 from ..features.joining import Questions
-from ..models.choices import offering
+from ..features.question_inputs import question_inputs
+from ..models.choices import Offer
 from ..questions.answer_list import AnswerList
-from ..questions.answers import ANNOTATORS, agreement_score
-from ..questions.references import Votes
 from ..saving.words import sort_words
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError, listing
 from ..support.files import StrPath
 from ..support.runtime import logger, process_count
 from .holdout import Fold
+from .metrics import Accuracy
 from .options import Options
 from .setup import Setup, set_up
 from .teaching import with_people_repeated
 from .validation import mix, score
 
-ONE_FIT = {"folds": 1, "rehearsal": 0}
+ONE_FIT = {"folds": 1}
 # Arguments that `with_recipe`'s optimiser and schedule would not follow.
 RECIPES_OWN = (
     "num_train",
@@ -57,13 +54,19 @@ class Parts(dict[str, Any]):
     """`model`, `processing_class`, `data_collator`, `train_dataset`, `eval_dataset` and `compute_metrics`."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.is_mixed, (training, validation) = setup, False, setup.folds[0]
-        start = setup.build(training).start(Fold(training, None), setup.options.get("seed", 0), setup.device)
+        self.setup = setup
+        training, validation = setup.folds[0]
+        factory = setup.build(training)
+        start = factory.start(Fold(training, None), setup.options.get("seed", 0), setup.device)
+        model = start.model
         choices = validation.choices if validation else []
-        model, processor = offering(start.model, start.processor, choices, cached_vectors(start.processor))
-        self.answerer = Answerer(model, sort_words(model, processor), start.text_states)
-        self.collator, self.asked = VQACollator(self.answerer.processor), [training, *filter(None, [validation])]
+        if unlisted := Offer(model, start.processor, choices, cached_vectors(start.processor)).extra:
+            model.append_rows(unlisted, start.processor)  # `Trainer` needs a label for every choice
+        self.answerer = Answerer(model, sort_words(model, start.processor), start.text_states)
+        self.asked = [training, *filter(None, [validation])]
+        self.collator = VQACollator(self.answerer.processor, model.config, allow_unknown=True)
         self._update_collator()
+        self.fit = factory.ready_to_train(self.answerer, training)
         targets = map(AnswerList.of(model.config).targets, training.columns["answers"])
         if unknown := sum(not one for one in targets):
             logger.warning(f"{unknown:,} questions have only answers that are too rare, and teach that none is right.")
@@ -73,7 +76,7 @@ class Parts(dict[str, Any]):
             data_collator=self.collator,
             train_dataset=with_people_repeated(training),
             eval_dataset=validation and _to_score(validation),
-            compute_metrics=self._metrics,
+            compute_metrics=Accuracy(self.collator, self.asked),
         )
 
     def with_recipe(self, output_dir: StrPath, **arguments: Any) -> dict[str, Any]:
@@ -96,44 +99,35 @@ class Parts(dict[str, Any]):
     def dataset(self, data: Any) -> Questions:
         """Further data, encoded for `trainer.evaluate` or `trainer.predict`."""
         reader, processor = self.setup.reader, self.answerer.processor
-        self.asked.append(questions := reader.join(reader.examples(data, None), processor.encoder, processor.grounder))
+        self.asked.append(
+            questions := reader.join(reader.examples(data, None), processor.encoder, processor.question_encoder)
+        )
         check_fit(self.answerer.model, processor, questions)
         self._update_collator()
         return questions
 
     def mix(self) -> dict[str, Any] | None:
-        """After training, give the model its other experts and calibrate it, in place. It is the last step.
+        """The last step: blend the trained weights with those of the start, and calibrate the scores, in place.
 
-        Returns the scores that `train` prints, of which none comes from the questions that fitted its mix.
+        Returns the scores that `train` prints. No question is scored with a blend that it helped to choose.
         """
-        model, processor, setup = self.answerer.model, self.answerer.processor, self.setup
+        model = self.answerer.model
         if hasattr(model, "peft_config"):
-            raise InputError("An adapter cannot hold a mix. First: trainer.model = trainer.model.merge_and_unload()")
-        mixed = mix([self.answerer], setup.folds[:1], setup.grounder, setup.recipe.probe, setup.recipe.calibrate)
-        scores, final = score(mixed, {}), mixed.apply(self.answerer, setup.folds[0].training)
-        for name in ("config", "classifier", "answer_text", "probe", "mix"):
-            setattr(model, name, getattr(final.model, name))
-        processor.grounder, processor.answers = final.processor.grounder, final.processor.answers
-        self.is_mixed = True
-        self._update_collator()
+            raise InputError("An adapter cannot be blended. First: trainer.model = trainer.model.merge_and_unload()")
+        fold = self.setup.folds[0]
+        mixed = mix([self.fit], [fold], self.setup.recipe.calibrate)
+        scores = score(mixed, {})
+        mixed.blend_for(self.fit, fold.training).fold_into(model, self.fit.start)
+        self.fit = self.fit._replace(start=None)
         return scores
 
     def _update_collator(self) -> None:
-        model, processor = self.answerer.model, self.answerer.processor
-        texts = frozen_text_states(model, processor, (one for part in self.asked for one in part.columns["question"]))
-        parts = self.asked[1:] if self.is_mixed else self.asked  # decoding the training questions is most of the work
-        grounded = [None, *(grounder_scores(processor, part) for part in parts)][-1]  # the last sees them all
-        regions: Any = ChainMap(*(part.regions for part in self.asked))  # type: ignore[arg-type]
-        self.collator.__init__(processor, model.config, regions, texts, grounded=grounded, allow_unknown=True)  # type: ignore[misc]
-
-    def _metrics(self, prediction: Any) -> dict[str, float]:
-        labels, best = prediction.label_ids, prediction.predictions.argmax(1)
-        earned = labels[np.arange(len(best)), best]
-        if not self.collator.vote_shares:
-            return {"accuracy": percent(earned)}
-        if isinstance(self.asked[-1].columns["answers"][0], Votes):
-            return {"accuracy": percent([agreement_score(round(ANNOTATORS * share)) for share in earned])}
-        return {"accuracy": percent(earned / labels.max(1).clip(min=1e-9))}
+        model = self.answerer.model
+        processor = self.answerer.processor
+        texts = (text for part in self.asked for text in part.columns["question"])
+        self.collator.text_states = frozen_text_states(model, processor, texts)
+        self.collator.question_inputs = question_inputs(processor, *self.asked)
+        self.collator.regions = ChainMap(*(part.regions for part in self.asked))  # type: ignore[arg-type]
 
 
 def _to_score(questions: Questions) -> Questions:

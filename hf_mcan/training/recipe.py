@@ -20,27 +20,23 @@ class Recipe:
             from 0. `linear` rises for a tenth of the run and falls to zero. `exponential` multiplies by `decay_factor`
             over each `decay_steps` steps.
         summed_loss: `epsilon`, `max_grad_norm` and coupled `weight_decay` suit a loss summed over the batch.
-        text_encoder: A pretrained question encoder, or "none" for word vectors.
+        text_encoder: A pretrained question encoder, which may be a BLIP-VQA, or "none" for word vectors.
         text_rate: The text encoder's learning rate, as a share of the rest's, when `freeze_words` is false.
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         image_rate: The same share for them.
         residual_rate: The same for the end of each residual branch, which also starts so much smaller.
-        grounder: A pretrained VQA model that is mixed with the network, or "none".
-        grounder_size: The side in pixels at which it sees the pictures.
-        shared_tower: Take the regions from its image tower too, unless an encoder is named or tuned.
-        probe: Mix in a `Probe` too, where both encoders are frozen.
+        pretrained: Start from the preset's pretrained model, where the other settings allow it.
         half_encoders: See `ImageEncoder.half`. It is on for the default image encoder.
         int8_encoders: See `ImageEncoder.int8`. It is on for that encoder, on a processor that is slow at bf16.
-        classifier_rate: The same for the last layer, when the answers' text vectors share its work.
+        classifier_rate: The same for the last layer, in a model that uses the answers' text.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. It is 1, but rises to 9 with the data in a paper's recipe.
         holdout: The share of the images or groups to hold out, when there is no evaluation data.
         folds: With a final fit, up to so many such parts are held out in turn, until 200 questions have been.
         question_only: Also fit a model that never sees the pictures, for a score to compare with.
         stop_early: With a final fit, stop if the held-out accuracy falls clearly, and shorten every fit to its peak.
-        rehearsal: Megabytes of training questions and their regions to save, for a later `--from` to rehearse.
-            With 0, `--from` rehearses nothing.
         start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
+        calibrate: Choose the blend and the temperature on the held-out questions.
         final_fit: After scoring and calibrating on the held-out part, train again on everything.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
         workers: Loader processes. By default none on a CPU, and four for each GPU.
@@ -82,18 +78,14 @@ class Recipe:
     report_to: str | list = "none"
     tuned_blocks: int | Literal["all"] = 0
     image_rate: float | int = 0.02
-    grounder: str = NO_ENCODER
     folds: int = 1
     question_only: bool = False
     stop_early: bool = False
-    grounder_size: int = 224
     half_encoders: bool = False
-    rehearsal: float | int = 0
     preset: str = "fast"
-    probe: bool = False
     residual_rate: float | int = 1.0
     int8_encoders: bool = False
-    shared_tower: bool = False
+    pretrained: bool = True
 
     def validate_ranges(self) -> None:
         sizes = ("batch_size", "accumulation_steps", "max_question_length", "max_regions", "checkpoint_steps", "folds")
@@ -101,7 +93,7 @@ class Recipe:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
         rates = ("text_rate", "image_rate", "classifier_rate", "residual_rate")
-        for name in (*rates, "epsilon", "weight_decay", "max_grad_norm", "workers", "rehearsal"):
+        for name in (*rates, "epsilon", "weight_decay", "max_grad_norm", "workers"):
             if (value := getattr(self, name) or 0) < 0:
                 raise ValueError(f"{name} cannot be negative, as {value} is.")
         if len(self.betas) != 2 or not all(isinstance(beta, float | int) and 0 <= beta < 1 for beta in self.betas):

@@ -1,11 +1,13 @@
-"""Named ways to train: the papers' own, and one that is sized to the data. A preset adds a pretrained expert."""
+"""Named ways to train: the papers' own, and one that is sized to the data. A preset chooses the encoders."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..checkpoints import DEFAULT_MODEL
 from ..models.answer_text import NEED_TEXT_TOWER
-from ..processing.grounder import DEFAULT_GROUNDER
+from ..processing.question_encoder import BLIP_VQA
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES
@@ -13,16 +15,34 @@ from .recipe import Recipe
 
 SMALL_DATA, PAPER = "small-data", "paper"
 EXAMPLES_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 72_000, 5, 40  # of a small-data run
+TUNING_EXAMPLES, FEWEST_TUNING_EPOCHS, MOST_TUNING_EPOCHS = 50_000, 3, 10
+FEWEST_TUNING_STEPS = 50
 QUESTIONS_PER_COUNT = 12_500  # so that a paper's recipe has its `min_answer_count` from 100,000 questions
 HELD_OUT_PICTURES = 60
+LONGEST_QUESTION = 256  # tokens
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
+
+@dataclass(frozen=True)
+class Preset:
+    """
+    Args:
+        question_encoder: One that reads the picture. Its image tower gives the regions too.
+        image_size: The side in pixels at which it sees the pictures.
+        start: The pretrained model over that encoder, which is fine-tuned.
+    """
+
+    question_encoder: str | None = None
+    image_size: int | None = None
+    start: str | None = None
+
+
 FAST, DEFAULT_PRESET = "fast", "balanced"
-PRESETS: dict[str, dict[str, Any]] = {
-    FAST: {},
-    DEFAULT_PRESET: {"grounder": DEFAULT_GROUNDER, "shared_tower": True, "probe": True},
-    "best": {"grounder": DEFAULT_GROUNDER, "shared_tower": True, "probe": True, "grounder_size": 384},
+PRESETS = {
+    FAST: Preset(),
+    DEFAULT_PRESET: Preset(BLIP_VQA, 224, DEFAULT_MODEL),
+    "best": Preset(BLIP_VQA, 384, DEFAULT_MODEL),
 }
 
 _ADAMAX: dict[str, Any] = {
@@ -93,7 +113,7 @@ def _held_out_share(questions: int, images: int) -> float:
 
 
 def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Recipe:
-    """docs/results.md has what each choice is worth."""
+    """For a model that starts from random weights."""
     width = 16 * round(min(max(8 * (len(questions) / 15_000) ** 0.5, 8), 16))  # from 128 to 256
     shared = {"loss": "bce", "standardize_features": True, "freeze_words": True}
     # The fewer questions an image has, the sooner a model learns its answers by heart from its vector.
@@ -113,7 +133,7 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
         summed_loss=False,
         schedule="linear",
         text_encoder=MULTILINGUAL_ENCODER if are_foreign(questions) else ENGLISH_ENCODER,
-        max_question_length=64,
+        max_question_length=LONGEST_QUESTION,
         max_regions=None,
         min_answer_count=1,
         holdout=_held_out_share(len(questions), images),
@@ -122,8 +142,19 @@ def small_data_recipe(model: str, questions: Sequence[str], images: int) -> Reci
         folds=5,
         question_only=True,
         stop_early=True,
-        rehearsal=32,
     )
+
+
+def fine_tuning_settings(questions: int, batch_size: int) -> dict[str, Any]:
+    """For a model with `text_rows`, whose start is worth keeping. docs/results.md has what each choice is worth."""
+    epochs = min(max(round(TUNING_EXAMPLES / questions), FEWEST_TUNING_EPOCHS), MOST_TUNING_EPOCHS)
+    return {
+        "epochs": max(epochs, math.ceil(FEWEST_TUNING_STEPS / max(questions // batch_size, 1))),
+        "learning_rate": 1e-3,
+        "classifier_rate": 3,
+        "residual_rate": 1,
+        "stop_early": False,  # the blend takes back what is overfitted
+    }
 
 
 def choose_recipe(name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1) -> Recipe:

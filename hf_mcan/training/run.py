@@ -21,7 +21,6 @@ from ..support.runtime import is_main_process, wait_for_everyone
 from .fitting import Fitter, Validated
 from .options import Options
 from .recipe import NO_ENCODER
-from .rehearsal import remember
 from .run_folder import RunFolder
 from .setup import Setup, set_up
 from .validation import score
@@ -62,20 +61,20 @@ def train(
 
         # On repeats of its training questions, a model would learn that it is always right.
         is_new = 2 * (overlap["seen_in_training"] or 0) <= sum(len(held or ()) for _, held in folds)
-        fitter, learns = Fitter(setup, folder.checkpoints), recipe.calibrate and recipe.epochs > 0 and is_new
-        validated = fitter.cross_validate(learns)
+        calibrates = recipe.calibrate and recipe.epochs > 0 and is_new
+        fitter = Fitter(setup, folder.checkpoints)
+        validated = fitter.cross_validate(calibrates)
         scores = score(validated.mixed, fitter.baselines(validated))
         answerer, trained_on = fitter.final(validated)
 
         answerer.processor = sort_words(answerer.model, answerer.processor)
-        scores = scores and scores | overlap | {"calibrated": learns, "folds": len(folds)}
+        scores = scores and scores | overlap | {"calibrated": calibrates, "folds": len(folds)}
         has_own = folds[0].validation and folds[0].training is setup.questions
         scored_data = public_names(setup.sources if eval is None else eval) if has_own else None
         facts = {"plan": folder.plan, "scored_data": scored_data, "scores": scores, "precision": precision}
         history = _history(answerer.model, fitter, validated, trained_on, **facts)
         if is_main_process():
-            kept = parent.to_remember(trained_on, fitter.rehearsed) if parent else trained_on
-            save(answerer, history, inherited.adding(trained_on), kept, folder.path)
+            save(answerer, history, inherited.adding(trained_on), folder.path)
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
@@ -84,6 +83,7 @@ def train(
 def _history(model: Any, fitter: Fitter, validated: Validated, trained_on: Questions, **facts: Any) -> History:
     digest, parent, words = weights_digest(model), fitter.setup.parent, facts["plan"]["text_encoder"]
     earlier = parent.history if parent else None
+    inherited_teachers = earlier.teachers if earlier and not earlier.is_distilled else {}
     return History(
         data=public_names(fitter.setup.sources),
         questions=len(trained_on),
@@ -94,10 +94,11 @@ def _history(model: Any, fitter: Fitter, validated: Validated, trained_on: Quest
         scored_weights=digest if facts["scores"] and not validated.refits else None,
         ancestors=parent.lineage if parent else [],
         question_encoder=earlier.question_encoder if earlier else None if words == NO_ENCODER else words,
-        teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(earlier.teachers if earlier else {})),
+        teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(inherited_teachers)),
         device=model.device.type,
         history=validated.log,
         stopped_after=fitter.stopped_after,
+        tuned_share=fitter.blend.share if parent else None,
         **facts,
     )
 
@@ -109,7 +110,6 @@ def _plan(setup: Setup) -> dict[str, Any]:
     free = ("workers", "report_to", "checkpoint_steps")
     return {name: value for name, value in asdict(recipe).items() if name not in free} | {
         "text_encoder": public_names(recipe.text_encoder)[0],
-        "grounder": public_names(recipe.grounder)[0],
         "data": describe(setup.questions),
         "held_out": validation and describe(validation),
         "features": setup.questions.first_regions().encoder,
@@ -120,16 +120,9 @@ def _plan(setup: Setup) -> dict[str, Any]:
     }
 
 
-def save(
-    answerer: Answerer, history: History, fingerprints: Fingerprints, replayed: Questions | None, output: Path
-) -> None:
-    def write_private(folder: Path) -> None:
-        fingerprints.save(folder)
-        if replayed:
-            remember(replayed, history.plan["rehearsal"], folder)
-
+def save(answerer: Answerer, history: History, fingerprints: Fingerprints, output: Path) -> None:
     with saving_model(answerer.model, answerer.processor, history, output) as draft:
-        save_private(output, str(history.weights), write_private)
+        save_private(output, str(history.weights), fingerprints.save)
         write_json(draft / RECORD, asdict(history))
         plot_curves(history.history, draft / "curves.png")
 

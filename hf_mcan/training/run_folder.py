@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ..formats.runs import FORMAT_VERSION, is_outdated, upgraded_plan
 from ..saving.history import RECORD, public_plan
 from ..support.errors import InputError, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import holds_files
-from ..support.runtime import is_main_process, wait_for_everyone
+from ..support.runtime import is_main_process, logger, wait_for_everyone
 
-FORMAT_VERSION = 2
 WHOLE_MARK = "whole"
 STAGES = ("first", "final", "shortened", "fold-*", "blind-*", "people-*")
 
@@ -43,6 +43,9 @@ class RunFolder:
 
     def earlier_plan(self) -> dict[str, Any]:
         """The plan of the run that this one goes on with, or nothing."""
+        return upgraded_plan(self._stored_plan())
+
+    def _stored_plan(self) -> dict[str, Any]:
         if not self._goes_on:
             return {}
         with reading(f"the plan of the run in {self.path}"):
@@ -55,20 +58,16 @@ class RunFolder:
         earlier = {name: value for name, value in self.earlier_plan().items() if name != "format_version"}
         comparable = public_plan if self.is_finished else dict  # a finished run's record names no local file
         check_same_plan(comparable(earlier), comparable(plan), self.path)
-        restarts = not self._goes_on or (self._is_outdated() and not self.is_finished)
+        restarts = not self._goes_on
+        if is_outdated(self._stored_plan()) and not self.is_finished:
+            logger.info("An earlier release began this run for another kind of model, so its training starts again.")
+            restarts = True
         wait_for_everyone()
         if restarts and is_main_process():
             self.discard_checkpoints(keep_plan=True)
             write_json(self._plan_file, plan)
         self.plan = plan
         wait_for_everyone()
-
-    def _is_outdated(self) -> bool:
-        """Format 1 trained a grounded or fine-tuned network in another way, so only the plan of such a run is kept."""
-        plan = self.earlier_plan()
-        return plan.get("format_version", 1) == 1 and bool(
-            plan.get("grounder", "none") != "none" or plan.get("from_model")
-        )
 
     def record(self) -> dict[str, Any]:
         return read_json(self.path / RECORD)

@@ -14,12 +14,12 @@ from ..support.errors import InputError, check_choice
 from .families import FAMILIES, family_of
 from .parent import Parent
 from .recipe import NO_ENCODER, Recipe
-from .recipes import SMALL_DATA, small_data_rates
+from .recipes import SMALL_DATA, fine_tuning_settings, small_data_rates
 
 FINE_TUNING_RATE = 0.3  # of the small-data recipe's
 # These follow from the data, the encoders or the held-out questions.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "mix", "has_grounder"}
+DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "text_rows", "mix", "has_grounder"}
 DERIVED_FIELDS |= {"probe_shape", "probe_frequencies", "probe_floor"}
 
 
@@ -104,31 +104,35 @@ def resumed_recipe(recipe: Recipe, changes: dict[str, Any], plan: dict[str, Any]
     if (plan.get("name"), plan.get("model")) != (recipe.name, recipe.model):
         return recipe
     # An old plan lacks these.
-    later = ("half_encoders", "int8_encoders", "stop_early", "probe", "residual_rate", "shared_tower")
+    later = ("half_encoders", "int8_encoders", "stop_early", "residual_rate")
     recipe = replace(recipe, **{name: getattr(Recipe, name) for name in later})
     # The plan has only the last part of a local model's path.
-    kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder", "grounder"}
+    kept = {one.name for one in dataclasses.fields(Recipe)} & plan.keys() - {"text_encoder"}
     return with_settings(replace(recipe, **{name: plan[name] for name in kept}), changes)
 
 
-def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], parent: Parent) -> Recipe:
+def fine_tuning_recipe(recipe: Recipe, changes: dict[str, Any], parent: Parent, questions: int) -> Recipe:
     """For a saved model, whose config and processor stand."""
-    old, processor = parent.model, parent.processor
-    family, tuned_blocks = FAMILIES[recipe.model], processor.encoder.tuned_blocks if processor.encoder else 0
-    if (
-        changes.keys() & {"text_encoder", "grounder", "probe"}
-        or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks
-    ):
-        raise InputError("With --from, the text encoder, the other experts and the tuned blocks are the saved model's.")
+    old = parent.model
+    processor = parent.processor
+    family = FAMILIES[recipe.model]
+    tuned_blocks = processor.encoder.tuned_blocks if processor.encoder else 0
+    if "text_encoder" in changes or changes.get("tuned_blocks", tuned_blocks) != tuned_blocks:
+        raise InputError("With --from, the question encoder and the tuned blocks are the saved model's.")
     if not issubclass(family.model_class.config_class, type(old.config)):
         raise InputError(f"{recipe.model} is not a variant of {old.config.model_type}, so it cannot start from one.")
-    limits: dict[str, Any] = {
-        "max_question_length": processor.max_question_length,
-        "max_regions": processor.max_regions,
-    }
-    config = {} if recipe.model == family_of(old) else family.variant
-    recipe = replace(recipe, config=config, text_encoder=NO_ENCODER, folds=1, question_only=False, **limits)
-    if recipe.name == SMALL_DATA:
+    recipe = replace(
+        recipe,
+        config={} if recipe.model == family_of(old) else family.variant,
+        text_encoder=NO_ENCODER,
+        question_only=recipe.question_only and parent.is_pretrained,
+        max_question_length=processor.max_question_length,
+        max_regions=processor.max_regions,
+    )
+    if recipe.name == SMALL_DATA and old.config.text_rows:
+        recipe = replace(recipe, **fine_tuning_settings(questions, recipe.batch_size))
+    elif recipe.name == SMALL_DATA:
         rates = small_data_rates(recipe.model, {"hidden_size": old.model.output_size} | vars(old.config))
-        recipe = replace(recipe, **rates | {"learning_rate": FINE_TUNING_RATE * rates["learning_rate"]})
+        rates["learning_rate"] *= FINE_TUNING_RATE
+        recipe = replace(recipe, stop_early=False, **rates)
     return with_settings(recipe, changes)

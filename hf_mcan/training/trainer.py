@@ -1,14 +1,11 @@
 """`Trainer`, set up from a recipe."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import RandomSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback
@@ -16,8 +13,8 @@ from transformers import PrinterCallback, Trainer, TrainerCallback
 from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
 from ..evaluation.summary import Outcome, percent
-from ..features.grounding import Grounded, grounder_scores, score_keys
 from ..features.joining import Questions
+from ..features.question_inputs import question_inputs
 from ..support.devices import within_memory
 from ..support.errors import USER_ERRORS, InputError
 from ..support.files import writing
@@ -25,18 +22,18 @@ from ..support.runtime import agreed, process_count, progress
 from .arguments import trainer_options
 from .checkpoints import WholeCheckpoints, last_whole_checkpoint
 from .recipe import Recipe
-from .rehearsal import joined, repeats
 from .stopping import StopAfterPeak
 
-LOGIT_PENALTY = 0.1  # as in dark experience replay (Buzzega et al. 2020)
+Loss = Callable[[Any, dict[str, torch.Tensor]], torch.Tensor]  # of a model on a batch, in place of its own
 
 
 class VQATrainer(Trainer):
     control: Any
 
-    def __init__(self, *args: Any, accuracy: Callable[[], float], parent: Any = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, accuracy: Callable[[], float], loss: Loss | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.accuracy, self.parent = accuracy, parent
+        self.accuracy = accuracy
+        self.loss = loss
         self.first_bad_step = torch.tensor(0, device=self.args.device)
         if rank := self.args.process_index:  # or every process would draw the same dropout and noise
             torch.manual_seed(hash((self.args.seed, rank)) % 2**32)
@@ -48,21 +45,10 @@ class VQATrainer(Trainer):
         batch = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         return RandomSampler(self.train_dataset, num_samples=len(self.train_dataset) // batch * batch)
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        """A rehearsed question's targets are the parent's scores, under the same dropout and noise."""
-        if self.parent is None:
-            return super().compute_loss(model, inputs, return_outputs, **kwargs)
-        device = self.args.device
-        with torch.no_grad(), torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
-            before = self.parent(**inputs | {"labels": None}).logits
-        labels = inputs.get("labels", torch.zeros_like(before))
-        is_old = ~labels.any(1, keepdim=True)
-        inputs = inputs | {"labels": torch.where(is_old, self.parent.scores(before), labels)}
-        loss, output = super().compute_loss(model, inputs, True, **kwargs)
-        if self.parent.config.has_grounder:  # which may favour any answer on a new picture, so every logit matters
-            moved = (output.logits - before) * is_old * (self.parent.mix.network_weights != 0)
-            loss = loss + LOGIT_PENALTY * moved.square().sum(1).mean() / self.args.gradient_accumulation_steps
-        return loss
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self.loss is None:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        return self.loss(model, inputs) / self.args.gradient_accumulation_steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -113,21 +99,21 @@ class ProgressBar(TrainerCallback):
             self.bar.close()
 
 
-def fit(
+def train_with_recipe(
     answerer: Answerer,
     recipe: Recipe,
     questions: Questions,
     validation: Questions | None,
     folder: Path,
     seed: int,
-    rehearsed: Questions | None = None,
+    collate: Callable | None = None,
+    loss: Loss | None = None,
 ) -> list[dict[str, float]]:
     """Train the model in place on its device, from the last checkpoint in `folder` if it has one. Returns the log."""
     if recipe.epochs == 0:
         return []
-    model, pieces = answerer.model, process_count() * recipe.accumulation_steps
-    grounded = _grounder_scores(answerer, questions, rehearsed)
-    questions = joined(questions, rehearsed, repeats(len(rehearsed or ()), len(questions)))
+    model = answerer.model
+    pieces = process_count() * recipe.accumulation_steps
     if recipe.batch_size % pieces or len(questions) < pieces:
         raise InputError(
             f"A batch of {min(recipe.batch_size, len(questions))} cannot be split evenly over {process_count()} "
@@ -135,15 +121,20 @@ def fit(
         )
     recipe = replace(recipe, batch_size=min(recipe.batch_size, len(questions) // pieces * pieces))
     bar = ProgressBar(f"Training on {len(questions):,} questions ({folder.name})")
-    collate = VQACollator(
-        answerer.processor, model.config, questions.regions, answerer.text_states, grounded=grounded, allow_unknown=True
+    collate = collate or VQACollator(
+        answerer.processor,
+        model.config,
+        questions.regions,
+        answerer.text_states,
+        question_inputs=question_inputs(answerer.processor, questions),
+        allow_unknown=True,
     )
     parts = {"model": model, "data_collator": collate, "train_dataset": questions, "eval_dataset": validation}
     stopping = [StopAfterPeak(len(validation))] if validation and recipe.stop_early else []
     trainer = VQATrainer(
         **trainer_options(parts, recipe, len(questions) // recipe.batch_size, folder, seed, disable_tqdm=True),
+        loss=loss,
         callbacks=[WholeCheckpoints(), bar, *stopping],
-        parent=copy.deepcopy(model, _frozen_words(model)).train() if rehearsed else None,
         accuracy=lambda: percent(Outcome.of(answerer, validation or questions).scores),
     )
     trainer.remove_callback(PrinterCallback)
@@ -154,22 +145,6 @@ def fit(
     for wrapper in ("forward", "_original_forward"):
         model.__dict__.pop(wrapper, None)
     return trainer.state.log_history
-
-
-def _frozen_words(model: Any) -> dict[int, Any]:
-    return {id(model.model.words): model.model.words} if model.config.freeze_words else {}
-
-
-def _grounder_scores(answerer: Answerer, questions: Questions, rehearsed: Questions | None) -> Any:
-    """A rehearsed question has no picture, so there all the answers are alike."""
-    if (scores := grounder_scores(answerer.processor, questions)) is None or not rehearsed:
-        return scores
-    old, even = set(score_keys(rehearsed)), np.zeros((1, answerer.model.config.grounded_width), np.float16)
-    return partial(_unless_rehearsed, scores, old, even)
-
-
-def _unless_rehearsed(scores: Grounded, old: set[str], even: np.ndarray, key: str) -> np.ndarray:
-    return even if key in old else scores(key)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..models.modeling_vqa import VQAForAnswering
+from ..models.answer_head import VQAForAnswering
 from ..processing.encoder import ImageEncoder
 from ..processing.networks import cell_shares
 from ..processing.processor import MCANProcessor

@@ -70,3 +70,35 @@ def test_a_folder_is_answered_and_a_doubtful_answer_withheld(trained, shapes, pi
     assert [
         one["answer"] for one in pipeline("vqa", model=str(trained))(picture, "What colour is it?", threshold=0.5)
     ] == ["red"]
+
+
+def test_an_article_changes_nothing_and_the_model_is_not_grown(fine_tuned, picture):
+    vqa = pipeline("vqa", model=str(fine_tuned))
+    weights = vqa.model.classifier.weight
+    plain, with_articles = (
+        vqa(picture, "What colour is it?", candidate_labels=choices)
+        for choices in (["red", "blue", "pink"], ["a red", "blue", "The pink"])
+    )
+    assert [one["score"] for one in with_articles] == pytest.approx([one["score"] for one in plain])
+    assert with_articles[0]["answer"] == "a red" and vqa.model.classifier.weight is weights
+
+
+@pytest.mark.parametrize("model", ["fine_tuned", "trained"])
+def test_a_threshold_shows_that_no_choice_fits(model, request, picture):
+    model = request.getfixturevalue(model)
+    asked = {"image": picture, "question": "What colour is it?", "choices": ["yes", "green"]}
+    vqa = pipeline("vqa", model=str(model))
+    assert vqa(asked)[0]["score"] >= 0.5 and vqa(asked, threshold=0.4) == []
+    assert hf_mcan.ask(model, picture, asked["question"], choices=asked["choices"], threshold=0.4) == []
+    assert hf_mcan.predict(model, [asked], threshold=0.4)[0]["answer"] is None
+    assert [one["answer"] for one in vqa(asked | {"choices": ["red", "green"]}, threshold=0.4)] == ["red"]
+
+
+@pytest.mark.parametrize(("model", "message"), [("fine_tuned", "cannot read the choice"), ("trained", "cannot tell")])
+def test_choices_that_would_tie_whatever_the_picture_are_refused(model, message, request, picture):
+    with pytest.raises(ValueError, match=message):
+        hf_mcan.ask(request.getfixturevalue(model), picture, "What colour is it?", choices=["红色", "蓝色"])
+
+
+def test_a_number_with_a_full_stop_is_a_choice(trained, picture):
+    assert {one["answer"] for one in hf_mcan.ask(trained, picture, "Why?", choices=["7.0.", "red"])} == {"7.0.", "red"}

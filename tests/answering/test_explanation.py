@@ -13,7 +13,7 @@ import hf_mcan
 from hf_mcan import Regions
 from hf_mcan.answering.levels import written_words
 from hf_mcan.answering.overlay import overlay
-from hf_mcan.processing.grounder import Grounder
+from hf_mcan.processing.question_encoder import QuestionEncoder
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]  # (row, column)
 
@@ -84,24 +84,27 @@ def test_the_hottest_place_stands_out_on_any_picture(ground):
     assert np.ptp(drawn[15, 5]) == 0 and np.ptp(drawn[15, 80]) > 100
 
 
-def test_the_grounders_evidence_shows_too(grounded, picture, monkeypatch):
-    def encode(self, images, questions):  # how light the top left is, if the question says "it"
-        return [np.full((1, 16), images[0][:50, :50].mean() / 255 * ("it" in one), np.float32) for one in questions]
+def test_evidence_that_comes_through_the_word_states_shows_too(pretrained, monkeypatch):
+    def encode(self, patches, questions):  # how light the top left is, if the question says "it"
+        return [np.full((9, 16), patches[0].mean() / 255 * ("it" in one), np.float32) for one in questions]
 
-    def score(self, states, answers, offered=None):
-        return np.stack([np.where(np.array(answers) == "dog", 9 * one[0, 0] - 9, -14) for one in states])
+    def from_the_word_states(model, _, inputs, output):
+        output.logits = torch.zeros_like(output.logits)
+        output.logits[:, 0] = 20 * inputs["text_feats"][:, 0, 0] - 2
+        return output
 
-    monkeypatch.setattr(Grounder, "encode_images", lambda _, pixels: np.stack(pixels))
-    monkeypatch.setattr(Grounder, "encode_questions", encode)
-    monkeypatch.setattr(Grounder, "score", score)
-    vqa, square = transformers.pipeline("vqa", model=str(grounded)), Image.new("RGB", (99, 99))
-    vqa.model.mix.network_weights.zero_()
-    vqa.model.mix.probe_weight.zero_()
+    def top_left(self, pixels):
+        return torch.tensor(np.stack(pixels))[:, :50, :50].float().mean((1, 2, 3))[:, None, None].expand(-1, 50, 16)
+
+    monkeypatch.setattr(QuestionEncoder, "encode_images", top_left)
+    monkeypatch.setattr(QuestionEncoder, "encode_questions", encode)
+    vqa = transformers.pipeline("vqa", model=str(pretrained))
+    vqa.model.register_forward_hook(from_the_word_states, with_kwargs=True)
+    square = Image.new("RGB", (99, 99))
     square.paste("white", (0, 0, 25, 25))
-    explanation = hf_mcan.explain(vqa, square, "what is it", choices=["dog", "cat"])
-    assert (
-        explanation.answers[0]["answer"] == "dog" and max(explanation.word_evidence, key=lambda one: one[1])[0] == "it"
-    )
+    explanation = hf_mcan.explain(vqa, square, "what is it", choices=["yes", "no"])
+    assert explanation.answers[0]["answer"] == "yes"
+    assert max(explanation.word_evidence, key=lambda one: one[1])[0] == "it"
     assert max(np.unravel_index(explanation.heatmap.argmax(), (99, 99))) < 25
 
 

@@ -6,15 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from helpers import QUICK, WIDTH, feature_task, write_table
 from transformers import pipeline
 
 import hf_mcan
 from hf_mcan import InputError
 from hf_mcan.models.configuration_vqa import FORMAT_VERSION
-from hf_mcan.models.mix import Mix
-from hf_mcan.training.mixing import Calibration, HeldOut
 
 COLOUR = "What colour is it?"
 
@@ -62,25 +59,22 @@ def test_ten_answers_get_the_named_vqa_score(trained, table, variant, accuracy):
     assert (scores["accuracy"], scores["metric"]) == (accuracy, f"VQA accuracy ({variant})")
 
 
-def test_training_data_and_cut_questions_are_reported(trained, shapes, table, caplog):
+def test_training_data_is_reported(trained, shapes, caplog):
     assert hf_mcan.evaluate(trained, shapes / "train.csv")["seen_in_training"] == 56
-    with pytest.warns(UserWarning, match="cut short"):
-        hf_mcan.predict(trained, table({"question": "red " * 70}))
-    assert "was trained on" in caplog.text and "1 questions are over 64 tokens" in caplog.text
+    assert "was trained on" in caplog.text
 
 
-@pytest.mark.parametrize("is_softmax", [True, False])
-def test_calibration_recovers_a_known_overconfidence(is_softmax):
-    logits, everywhere = 2 * torch.randn(4000, 5), torch.ones(4000, 5, dtype=torch.bool)
-    targets = torch.bernoulli(logits.softmax(1) if is_softmax else logits.sigmoid())
-    held = HeldOut(3 * logits, None, None, everywhere, targets, everywhere[:, 0], torch.ones(5))
-    rule = Calibration(list("abcde"), False, is_softmax, mix := Mix(5).eval())
-    mix.load_state_dict(rule.state(rule.fit([held], 4000), held.counts))
-    ours, true = (z.softmax(1) if is_softmax else z.sigmoid() for z in (mix(3 * logits, None, None), logits))
-    assert (ours - true).abs().mean() < 0.03
+def test_a_long_question_is_read_whole_or_refused(trained, table):
+    filler = "what " * 70
+    asked = table({"question": filler + "Is it red?"}, {"question": filler + COLOUR})
+    first, second = hf_mcan.predict(trained, asked, scores=True)
+    assert first["score"] != second["score"]
+    with pytest.raises(InputError, match="300 tokens, and this model reads 256"):
+        hf_mcan.predict(trained, table({"question": "red " * 300}))
 
 
-def test_training_calibrates_the_saved_model(tmp_path):
+@pytest.mark.parametrize("loss", ["bce", "ce"])
+def test_training_calibrates_the_saved_model(loss, tmp_path):
     random = np.random.default_rng(0)
     features = {str(n): random.normal(size=(2, WIDTH)) for n in range(900)}
     rows = [{"image_id": key, "question": "which", "answer": str(random.integers(3))} for key in features]
@@ -90,7 +84,7 @@ def test_training_calibrates_the_saved_model(tmp_path):
         options = QUICK | {
             "epochs": 25,
             "learning_rate": 0.01,
-            "settings": QUICK["settings"] | {"calibrate": calibrate, "feature_noise": 0},
+            "settings": QUICK["settings"] | {"calibrate": calibrate, "feature_noise": 0, "loss": loss},
         }
         hf_mcan.train(train, tmp_path / "model", eval=validation, features=features, overwrite=True, **options)
         errors.append(hf_mcan.evaluate(tmp_path / "model", test, features=features)["calibration_error"])

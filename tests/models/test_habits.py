@@ -101,12 +101,14 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(model):
     assert_close(gradients, expected)
 
 
-@pytest.mark.parametrize("head", [{"num_labels": 3}, {"id2label": {0: "a", 1: "b", 2: "c"}}])
+@pytest.mark.parametrize(
+    "head", [{"num_labels": 3}, {"id2label": dict(enumerate("abc"))}, {"id2label": {"0": "a", "1": "b", "2": "c"}}]
+)
 def test_a_new_head_inherits_nothing_of_the_old_answers(head, tmp_path):
     tiny_model("mcan-pretrained", mix="softmax", has_grounder=True, probe_shape=[5, 16, WIDTH]).save_pretrained(
         tmp_path
     )
-    with pytest.warns(UserWarning, match="no text vectors"):
+    with pytest.warns(UserWarning, match="last layer is new"):
         model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **head)
     config = model.config
     assert (config.mix, config.has_grounder, model.probe) == (None, False, None)

@@ -1,4 +1,5 @@
 import datasets
+import numpy as np
 import pytest
 import torch
 from helpers import random_batch, tiny_model
@@ -74,3 +75,17 @@ def test_answers_are_ranked_on_logits_where_scores_tie():
     model.classifier.bias.data = torch.tensor([30.0, 90, 60, 0, 0, 0, 0])
     [answers, *_] = model.top_answers(model(**random_batch()).logits, 3)
     assert [(one["answer"], one["score"]) for one in answers] == [("LABEL_1", 1), ("LABEL_2", 1), ("LABEL_0", 1)]
+
+
+@pytest.mark.parametrize("kind", [np.ones, torch.ones])
+def test_an_array_of_floats_is_regions_and_never_a_grey_picture(vqa, picture, kind):
+    [regions] = vqa.processor.to_regions([picture])
+    assert vqa(regions.features.astype(np.float32), COLOUR, top_k=1)[0]["answer"] == "red"
+    for count in (9, 36):
+        with pytest.raises(ValueError, match=f"takes 10, not {count}"):
+            vqa(kind((count, 16)), COLOUR)
+
+
+def test_another_kind_of_model_is_refused_by_name(blip):
+    with pytest.raises(ValueError, match="BlipForQuestionAnswering is not one"):
+        pipeline("visual-question-answering", model=str(blip))

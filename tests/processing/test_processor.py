@@ -39,9 +39,14 @@ def test_regions_are_padded_and_an_empty_question_is_still_ids():
     assert inputs.visual_attention_mask.tolist() == [[1, 1], [0, 0]] and inputs.visual_pos.sum() == 4
 
 
-def test_a_long_question_is_cut_with_a_warning_and_a_huge_one_is_refused():
-    with pytest.warns(UserWarning, match="64 tokens"):
-        assert tiny_processor()(regions=np.ones((1, 4)), text="w1 " * 70).input_ids.shape == (1, 64)
+def test_a_long_question_is_refused_unless_a_paper_cuts_it_and_then_that_is_said_once():
+    with pytest.raises(ValueError, match="70 tokens, and this model reads 64"):
+        tiny_processor()(regions=np.ones((1, 4)), text="w1 " * 70)
+    papers = hf_mcan.MCANProcessor(tiny_processor().tokenizer, max_question_length=14)
+    with pytest.warns(UserWarning, match="cut after 14 tokens") as said:
+        for length in (20, 30):
+            assert papers(regions=np.ones((1, 4)), text="w1 " * length).input_ids.shape == (1, 14)
+    assert len(said) == 1
     with pytest.raises(ValueError, match="limit is 10,000"):
         tiny_processor()(regions=np.ones((1, 4)), text="w1 " * 5000)
 

@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import QUICK, WIDTH, write_table
+from helpers import QUICK, ROOT, WIDTH, write_table
 from huggingface_hub import ModelCard
+from transformers import pipeline
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.saving.card import model_card
 
 FEATURES = {str(n): np.random.default_rng(n).normal(n % 2 * 2, 1, (2, WIDTH)) for n in range(400)}
 
@@ -140,3 +142,13 @@ def test_what_a_model_with_no_record_has_seen_is_not_guessed(train, tmp_path):
     (tmp_path / "first" / "training.json").unlink()
     _, card = train(rows(range(40)), from_model=tmp_path / "first", text_encoder=None, settings={"folds": 1})
     assert "is not known" in card.text and "model, trained on unknown data" in card.text
+
+
+def test_the_card_names_every_part_and_has_a_licence(fine_tuned):
+    card = ModelCard.load(fine_tuned / "README.md")
+    assert card.data.license == "other" and "this-model" not in card.data.to_yaml()
+    assert "also reads the picture" in card.text and "frozen encoders" in card.text
+
+    ensemble = pipeline("vqa", model=str(ROOT / "tests" / "fixtures" / "format-5" / "balanced"))
+    text = model_card(ensemble.model.config, ensemble.processor, None)
+    assert "# MCAN in an ensemble" in text and "kernel regression" in text

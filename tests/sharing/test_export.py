@@ -79,12 +79,14 @@ def test_the_export_decodes_the_same_prefixes_where_they_tie(tmp_path):
     assert write_graph(tree, samples, {"scores": ("batch",)}, ["prefixes"], tmp_path / "a.onnx") == 0
 
 
-def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(grounded, picture, tmp_path):
-    hf_mcan.export(grounded, folder := tmp_path / "onnx")
+@pytest.mark.parametrize("name", ["fine_tuned", "ensemble"])
+def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(name, fine_tuned, picture, tmp_path):
+    model = fine_tuned if name == "fine_tuned" else ROOT / "tests" / "fixtures" / "format-1" / "trained" / "default"
+    hf_mcan.export(model, folder := tmp_path / "onnx")
     Image.open(picture).save(jpeg := tmp_path / "picture.jpg")
     code = without("torch", "hf_mcan", "transformers") + (ROOT / "examples" / "ask_with_onnx.py").read_text()
     score, answer = run_python("-c", code, folder, jpeg, "What colour is it?").stdout.split()
-    questions, vqa = ["What colour is it?", "?", "Is it [PAD] red?"], pipeline("vqa", model=str(grounded))
+    questions, vqa = ["What colour is it?", "?", "Is it [PAD] red?"], pipeline("vqa", model=str(model))
     expected = [
         [one | {"score": pytest.approx(one["score"], abs=2e-4)} for one in own]
         for own in vqa(str(jpeg), questions, top_k=2)

@@ -16,14 +16,11 @@ import hf_mcan
 from hf_mcan.saving.words import with_sorted_words
 from hf_mcan.sharing import graphs
 from hf_mcan.sharing.runner import Runner
-from hf_mcan.training.recipes import PRESETS
 
 OLD = ROOT / "tests" / "fixtures" / "format-1" / "trained"
 NAME, WORDS = "xnamex", ["xwordxzulu", "xwordxmike", "xwordxalfa"]
-MARKS = {preset: [NAME, "xwordx"] for preset in PRESETS} | {
-    "tuned": [NAME, "xwordx"],
-    "old": [NAME, "train.csv", "what what ?", "Is it red?"],
-}
+NEW = ["fast", "text-encoder", "blip", "default", "tuned"]
+MARKS = {name: [NAME, "xwordx"] for name in NEW} | {"old": [NAME, "train.csv", "what what ?", "Is it red?"]}
 PUBLISH = """
 import sys
 from hf_mcan_cli.app import main
@@ -50,7 +47,7 @@ def as_others_save_it(model, folder):
 
 
 @pytest.fixture(scope="module")
-def models(shapes, encoder, text_encoder, blip, tmp_path_factory):
+def models(shapes, encoder, text_encoder, blip, pretrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp(NAME)
     rows = [
         {
@@ -65,9 +62,9 @@ def models(shapes, encoder, text_encoder, blip, tmp_path_factory):
     encoder, text_encoder, blip = (
         as_others_save_it(one, folder / f"{NAME}-{n}") for n, one in enumerate([encoder, text_encoder, blip])
     )
-    for name in PRESETS:
-        grounded = {"text_encoder": text_encoder, "settings": QUICK["settings"] | {"grounder": blip}}
-        hf_mcan.train(table, models[name], preset=name, encoder=encoder, **QUICK | ({} if name == "fast" else grounded))
+    for name, words in {"fast": "none", "text-encoder": text_encoder, "blip": blip}.items():
+        hf_mcan.train(table, models[name], encoder=encoder, **QUICK | {"text_encoder": words})
+    hf_mcan.train(table, models["default"], from_model=shutil.copytree(pretrained, folder / f"{NAME}-start"), epochs=1)
     hf_mcan.train(table, models["tuned"], eval=table, from_model=models["fast"], epochs=1)
     shutil.copytree(OLD / "fast", models["old"])
     return models
@@ -99,7 +96,7 @@ def check_nothing_leaks(files, name):
     assert {Path(file).suffix for file in files} <= {".json", ".safetensors", ".py", ".md", ".png", ".onnx", ""}
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "tuned"])
+@pytest.mark.parametrize("name", NEW)
 def test_the_folder_leaks_nothing_and_its_card_says_what_it_holds(models, name):
     check_nothing_leaks(files := contents(models[name]), name)
     card = files["README.md"].decode()
@@ -121,21 +118,21 @@ def test_the_upload_leaks_nothing_and_answers_as_the_model_does(models, uploads,
 
 def test_publish_lists_what_goes_up(uploads):
     files, printed = uploads
-    assert "team/best, which is private" in printed
-    assert all(f"{len(content):,} bytes  {file}\n" in printed for file, content in files["best"].items())
+    assert "team/default, which is private" in printed
+    assert all(f"{len(content):,} bytes  {file}\n" in printed for file, content in files["default"].items())
 
 
-@pytest.mark.parametrize(("name", "int8"), [("balanced", True), ("old", False)])
+@pytest.mark.parametrize(("name", "int8"), [("blip", True), ("old", False)])
 def test_the_export_leaks_nothing_and_answers_as_the_model_does(models, name, int8, picture, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "LARGE", 64)
-    assert (hf_mcan.export(models[name], tmp_path, int8=int8).get("grounder_int8", 0) > 1e-4) == int8
+    assert (hf_mcan.export(models[name], tmp_path, int8=int8).get("question_encoder_int8", 0) > 1e-4) == int8
     check_nothing_leaks(contents(tmp_path), name)
     asked = picture, "Is it pink or red?"
     [expected] = pipeline("vqa", model=str(models[name]))(*asked, top_k=1)
     assert Runner(tmp_path)(*asked, top_k=1) == [pytest.approx(expected, abs=0.05 if int8 else 1e-3)]
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "old"])
+@pytest.mark.parametrize("name", ["fast", "default", "old"])
 def test_the_page_leaks_nothing(models, name):
     page = hf_mcan.serve(models[name], port=free_port(), block=False)
     try:

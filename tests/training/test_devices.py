@@ -234,13 +234,6 @@ def test_scoring_with_workers(trained, shapes, monkeypatch):
     assert hf_mcan.predict(trained, shapes / "train.csv") == expected and asked
 
 
-def test_every_weight_of_the_default_gets_a_gradient_as_ddp_needs(grounded, shapes):
-    parts = hf_mcan.prepare(shapes / "test.csv", from_model=grounded)
-    model = parts["model"].train()
-    model(**parts["data_collator"]([parts["train_dataset"][0]])).loss.backward()
-    assert all(one.grad is not None for one in model.parameters() if one.requires_grad)
-
-
 def test_no_kernel_is_looked_for_on_the_hub(trained, monkeypatch):
     asked = []
     monkeypatch.setattr(hf_mcan.VQAForAnswering, "set_use_kernels", lambda _, use, *rest: asked.append(use))

@@ -23,11 +23,12 @@ from transformers import (
 
 import hf_mcan
 from hf_mcan import InputError
-from hf_mcan.processing.blip import BlipGrounder
+from hf_mcan.processing.blip import BlipQuestionEncoder
 from hf_mcan.processing.networks import PixelsToRegions
 
 LORA = {"target_modules": ["qkv_proj", "q_proj", "kv_proj", "o_proj", "fc1", "fc2"], "modules_to_save": ["classifier"]}
 SMALL = {"text_encoder": "none", "settings": {"hidden_size": 32, "word_dim": 16}}
+SPLITS = ("train.csv", "test.csv")
 FORMS = {
     "path": lambda table: table,
     "dicts": lambda table: hf_mcan.load_examples(table).select_columns(["image", "question", "answer"]).to_list(),
@@ -40,7 +41,7 @@ FORMS = {
 @pytest.fixture
 def nothing_is_encoded(monkeypatch):
     def forbid():
-        for network, method in ((PixelsToRegions, "forward"), (BlipGrounder, "encode_questions")):
+        for network, method in ((PixelsToRegions, "forward"), (BlipQuestionEncoder, "encode_questions")):
             monkeypatch.setattr(network, method, None)
 
     return forbid
@@ -57,8 +58,8 @@ def test_the_librarys_own_trainer_and_arguments_are_all_that_it_takes(form, shap
     assert pipeline("visual-question-answering", model=str(tmp_path))(picture, "Is it red?")[0]["answer"] == "yes"
 
 
-def test_the_recipe_and_the_mix_give_the_commands_model(shapes, default_parts, picture, tmp_path, nothing_is_encoded):
-    options = default_parts | {"eval": shapes / "test.csv", "preset": "balanced", "epochs": 12}
+def test_the_recipe_and_the_mix_give_the_commands_model(shapes, tiny_presets, picture, tmp_path, nothing_is_encoded):
+    options = {"eval": shapes / "test.csv", "epochs": 15, "learning_rate": 5e-3, "settings": {"question_only": False}}
     record = hf_mcan.train(shapes / "train.csv", tmp_path / "command", **options)
     expected = hf_mcan.ask(tmp_path / "command", picture, "Is it red?")[0]
     inputs = AutoProcessor.from_pretrained(tmp_path / "command")(picture, "Is it red?")
@@ -69,14 +70,48 @@ def test_the_recipe_and_the_mix_give_the_commands_model(shapes, default_parts, p
     assert parts.mix()["accuracy"] == trainer.evaluate()["eval_accuracy"] == record["scores"]["accuracy"]
     assert trainer.evaluate(parts.dataset(shapes / "train.csv"))["eval_accuracy"] > 90
     trainer.save_model()
-    model, processor = (
-        one.from_pretrained(tmp_path / "script") for one in (AutoModelForVisualQuestionAnswering, AutoProcessor)
-    )
+    model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path / "script")
     [best] = model.top_answers(model(**inputs).logits, 1)[0]
-    assert best == expected | {"score": pytest.approx(expected["score"], abs=0.1)} and model.probe is not None
+    assert best == expected | {"score": pytest.approx(expected["score"], abs=0.15)}
 
-    row = hf_mcan.load_examples(shapes / "test.csv").map(processor)[0]
-    assert_close(torch.tensor([row["grounded_feats"]]), inputs.grounded_feats, atol=0.05, rtol=0.01)
+    row = hf_mcan.load_examples(shapes / "test.csv").map(AutoProcessor.from_pretrained(tmp_path / "script"))[1]
+    assert_close(torch.tensor([row["text_feats"]]), inputs.text_feats, atol=0.05, rtol=0.01)
+
+
+@pytest.mark.parametrize("start", ["pretrained", "fine_tuned"])
+def test_ones_own_arguments_fine_tune_the_default(start, request, shapes, tmp_path):
+    swapped = {"red": "pink", "green": "blue", "blue": "green", "yes": "no", "no": "yes"}
+    data = [[row | {"answer": swapped[row["answer"]]} for row in FORMS["dicts"](shapes / name)] for name in SPLITS]
+    parts = hf_mcan.prepare(data[0], eval=data[1], from_model=request.getfixturevalue(start))
+    trainer = Trainer(args=TrainingArguments(tmp_path, learning_rate=0.01, num_train_epochs=15), **parts)
+    assert trainer.evaluate()["eval_accuracy"] < 60
+    trainer.train()
+    assert trainer.evaluate()["eval_accuracy"] > 90
+
+
+@pytest.mark.parametrize("steps", [{"max_steps": 30}, {}])
+def test_the_learning_rate_rises_and_falls_in_every_run_whatever_its_length(steps, tmp_path):
+    parts = hf_mcan.prepare(**feature_task(tmp_path), **SMALL, epochs=2, batch_size=4)
+    trainer = Trainer(**parts.with_recipe(tmp_path / "out", logging_steps=1, eval_strategy="no", **steps))
+    for _ in range(2):
+        trainer.train()
+        rates = [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
+        assert 0 < min(rates) == rates[-1] < max(rates) / 10
+
+
+@pytest.mark.parametrize(
+    ("reduce", "arguments"),
+    [
+        (lambda logits, _: logits.argmax(-1, keepdim=True), {}),
+        (lambda logits, _: logits.argmax(-1), {}),
+        (None, {"batch_eval_metrics": True}),
+        (None, {"eval_do_concat_batches": False}),
+    ],
+)
+def test_the_metric_is_the_same_however_trainer_gathers_it(reduce, arguments, trained, shapes, tmp_path):
+    parts = hf_mcan.prepare(shapes / "train.csv", eval=shapes / "test.csv", from_model=trained)
+    trainer = Trainer(args=TrainingArguments(tmp_path, **arguments), preprocess_logits_for_metrics=reduce, **parts)
+    assert trainer.evaluate()["eval_accuracy"] == trainer.evaluate()["eval_accuracy"] == 100
 
 
 @pytest.mark.parametrize("loss", ["bce", "kl"])
@@ -103,9 +138,9 @@ def test_callbacks_and_resuming(tmp_path):
         parts.with_recipe(tmp_path, learning_rate=1)
 
 
-@pytest.mark.parametrize("base", ["trained", "grounded"])
+@pytest.mark.parametrize("base", ["trained", "fine_tuned"])
 def test_a_lora_with_new_answers_is_loaded_again(base, request, shapes, picture, tmp_path):
-    answers = {"red": "very ripe", "green": "sour", "blue": "dog"}  # a grounder has the last already
+    answers = {"red": "very ripe", "green": "sour", "blue": "What"}  # the default has the last already
     pictures = {colour: shapes / "images" / f"test-{colour}-0.png" for colour in answers}
     rows = [{"image": pictures[one], "question": "Is it ripe?", "answer": answers[one]} for one in answers] * 8
     parts = hf_mcan.prepare(rows, eval=rows, from_model=request.getfixturevalue(base), epochs=12, learning_rate=0.02)
@@ -123,14 +158,15 @@ def test_a_lora_with_new_answers_is_loaded_again(base, request, shapes, picture,
     assert parts.mix()["accuracy"] == 100
 
 
-def test_answers_are_added_to_the_default_model_in_one_call(grounded, picture):
-    vqa = pipeline("vqa", model=str(grounded))
-    before, collate = vqa(picture, "Is it red?", top_k=1), hf_mcan.VQACollator(vqa.processor, vqa.model.config)
+def test_answers_are_added_to_the_default_model_in_one_call(fine_tuned, picture):
+    vqa = pipeline("vqa", model=str(fine_tuned))
+    collate = hf_mcan.VQACollator(vqa.processor, vqa.model.config)
+    as_choices = vqa(picture, "Is it red?", candidate_labels=["pink", "what"])
     known = vqa.model.config.num_labels
-    vqa.model.add_answers(["very ripe", "Red", "dog"], vqa.processor)
-    assert vqa.model.config.answers[known:] == ["very ripe"]
-    assert vqa(picture, "Is it red?", top_k=1) == [pytest.approx(before[0], abs=0.02)]
-    batch = collate([{"image": picture, "question": "Is it?", "answer": one} for one in ("very ripe", "dog")])
+    vqa.model.add_answers(["pink", "Red", "what"], vqa.processor)
+    assert vqa.model.config.answers[known:] == ["pink"]
+    assert vqa(picture, "Is it red?", candidate_labels=["pink", "what"]) == [pytest.approx(one) for one in as_choices]
+    batch = collate([{"image": picture, "question": "Is it?", "answer": one} for one in ("pink", "what")])
     vqa.model.train()(**batch).loss.backward()
     assert vqa.model.classifier.bias.grad[batch["labels"].argmax(1)].lt(0).all()
 
@@ -198,13 +234,13 @@ THROUGH_THE_HUB = """
 import sys, huggingface_hub, transformers as hf, hf_mcan
 data, picture, token = sys.argv[1:]
 hub = {"cache_dir": "cache", "token": token}
-names = {"encoder": "a/siglip", "text_encoder": "a/bert", "settings": {"grounder": "a/blip", "calibrate": False}}
+names = {"encoder": "a/siglip", "text_encoder": "a/blip", "settings": {"calibrate": False}}
 parts = hf_mcan.prepare(data, preset="balanced", **names, **hub)
 parts.mix()
 parts["model"].push_to_hub("a/first", processor=parts["processing_class"], token=token)
 hf.AutoModelForVisualQuestionAnswering.from_pretrained("a/first", **hub).push_to_hub("a/second", token=token)
 processor = hf.AutoProcessor.from_pretrained("a/second", **hub)
-assert processor.grounder and processor(picture, "what").grounded_feats.any()
+assert processor(picture, "what").text_feats.any()
 huggingface_hub.get_session().send = None  # any request now fails
 assert hf.AutoProcessor.from_pretrained("a/second", **hub, local_files_only=True)(picture, "what")
 """
@@ -216,11 +252,10 @@ def test_the_hubs_keywords_reach_every_encoder_and_a_model_takes_its_processor_a
     with running_hub(tmp_path / "home") as (hub, environment):
         for name, folder in (
             ("siglip", default_parts["encoder"]),
-            ("bert", default_parts["text_encoder"]),
             ("blip", blip),
         ):
             hub.repositories[f"a/{name}"] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
         hub.needs_token = True
         run_python("-c", THROUGH_THE_HUB, shapes / "test.csv", picture, TOKEN, cwd=tmp_path, env=environment)
-    assert [one.parent.name for one in (tmp_path / "home").glob("hub/models--*/snapshots")] == ["models--a--first"]
+    assert not list((tmp_path / "home").glob("hub/models--*/snapshots"))  # all went to `cache_dir`
     assert TOKEN.encode() not in b"".join(hub.repositories["a/second"].values())

@@ -1,0 +1,258 @@
+"""Everything about answers: their rows in the last layer, the loss, and the scores."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AutoProcessor
+from transformers.utils import PROCESSOR_NAME, can_return_tuple
+
+from .answer_rows import AnswerRows, TextRows, VectorsOf, rows_for
+from .answer_text import NEED_TEXT_TOWER, AnswerText, cells_of, whole_image_of
+from .choices import NOT_OFFERED, best_answers
+from .configuration_vqa import VQAConfig
+from .ensemble import Mix, Probe, log_odds, mixed, unmix
+from .labels import label_key
+from .layers import WeightNormLinear, add_outputs, with_rows
+from .modeling_vqa import VQAModel
+from .outputs import VQAModelOutput, VQAOutput
+from .pretrained_vqa import VQAPreTrainedModel
+from .refusals import ModelInputError
+
+IGNORED_LABEL = -100
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "bce": lambda logits, labels: F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"),
+    "kl": lambda logits, labels: F.kl_div(logits.log_softmax(-1), labels, reduction="sum"),
+    "ce": lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum"),
+}
+
+
+class VQAForAnswering(VQAPreTrainedModel):
+    """A family's trunk with a linear layer, `classifier`, that has a row for each answer."""
+
+    base_class: ClassVar[type[VQAModel]]
+    classifier_class: ClassVar[type[nn.Module]] = nn.Linear
+    accepts_loss_kwargs = True
+    adapters_processor: Any = None  # `pipeline` would take the base model's
+
+    def __init__(self, config: VQAConfig) -> None:
+        super().__init__(config)
+        self.model = self.base_class(config)
+        self._no_split_modules = [self.base_class.__name__, AnswerText.__name__]  # their layers share `Rows` and ids
+        self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
+        self.text_rows = TextRows() if config.text_rows else None
+        reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
+        self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
+        self.probe = Probe(config) if config.probe_shape and config.reads_whole_image else None
+        self.mix = Mix(config.num_labels, self.probe is not None) if config.mix else None
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        visual_feats: Tensor | None = None,
+        visual_attention_mask: Tensor | None = None,
+        visual_pos: Tensor | None = None,
+        labels: Tensor | None = None,
+        image_index: Tensor | None = None,
+        text_feats: Tensor | None = None,
+        output_attentions: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        whole_region: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        grounded_feats: Tensor | None = None,
+        choice_mask: Tensor | None = None,
+        extra_answers: AnswerRows | None = None,
+    ) -> VQAOutput:
+        """Takes the inputs of `VQAModel.forward`, and these.
+
+        Args:
+            labels: (batch, answers) soft targets, or (batch,) indices of answers. The loss is summed over answers and
+                averaged over examples.
+            num_items_in_batch: From `Trainer`: the label cells in the whole accumulated batch, on all processes.
+            whole_region: (images,); which region is the whole picture.
+            token_type_ids: Ignored: a question is one segment.
+            grounded_feats: For a stored ensemble; see `mixed`.
+            choice_mask: (batch, answers); 1 for each answer that may be given.
+            extra_answers: Answers to score in this call alone, from `rows_for`. Their logits follow the others.
+        """
+        input_ids, attention_mask = self.model.question_tokens(input_ids, attention_mask, inputs_embeds, text_feats)
+        output = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            visual_feats=visual_feats,
+            visual_attention_mask=visual_attention_mask,
+            visual_pos=visual_pos,
+            image_index=image_index,
+            text_feats=text_feats,
+            inputs_embeds=inputs_embeds,
+            pixel_values=pixel_values,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        fused = output.pooler_output
+        logits = self.classifier(fused)
+        if extra_answers is not None:
+            logits = torch.cat([logits, extra_answers.logits(fused).to(logits)], 1)
+
+        whole_image, cells = self._image_parts(output, visual_attention_mask, visual_pos, whole_region, image_index)
+        if self.answer_text is not None:
+            matches = self.answer_text(fused, input_ids, attention_mask, whole_image, cells, extra_answers)
+            logits = logits + matches.to(logits.device)
+        if self.mix is not None:
+            logits = mixed(self, logits, output.word_vectors, attention_mask, whole_image, grounded_feats)
+        if choice_mask is not None:
+            logits = logits.masked_fill(choice_mask.to(logits.device) == 0, NOT_OFFERED)
+        if self.gives_log_odds:
+            logits = log_odds(logits)
+
+        loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
+        asked_for = {name: value for name, value in output.items() if name in VQAOutput.__dataclass_fields__}
+        return VQAOutput(loss=loss, logits=logits, **asked_for)
+
+    def _image_parts(
+        self,
+        output: VQAModelOutput,
+        mask: Tensor | None,
+        boxes: Tensor | None,
+        whole_region: Tensor | None,
+        image_index: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Each question's whole picture and its other regions, as far as this head reads them."""
+        features = output.region_features
+        if features is None or not self.config.reads_whole_image:
+            return None, None
+        if self.model.image_blocks is not None:  # they give a grid, and then the whole picture
+            mask, boxes = None, self.model.image_blocks.boxes.expand(features.shape[0], -1, -1)
+            whole_region = torch.full(features.shape[:1], features.shape[1] - 1, device=features.device)
+        real = torch.ones_like(features[..., 0], dtype=torch.bool) if mask is None else mask.to(features.device).bool()
+        whole = whole_image_of(features, real, boxes, None if self.config.whole_by_box else whole_region)
+        cells = cells_of(features, real, whole) if self.config.attends_by_mentions else None
+        if image_index is None:
+            return whole, cells
+        return whole[image_index], None if cells is None else cells[image_index]
+
+    def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
+        examples = None if cells is None else cells / logits.shape[1]
+        if labels.ndim == 1 and not labels.is_floating_point():
+            kept = labels != IGNORED_LABEL
+            logits = logits[kept]
+            labels = F.one_hot(labels[kept].long(), logits.shape[1])
+            examples = cells
+        if labels.shape != logits.shape:
+            raise ModelInputError(
+                f"`labels` must be indices, or soft targets of shape {tuple(logits.shape)}, not {tuple(labels.shape)}."
+            )
+        total = LOSSES[self.config.loss](logits, labels.float())
+        return total / (max(len(labels), 1) if examples is None else examples)
+
+    @property
+    def gives_log_odds(self) -> bool:
+        """So that the scores of a stored `bce` ensemble are the sigmoids of its logits."""
+        return self.config.mix == "softmax" and self.config.loss == "bce"
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.float().sigmoid() if self.config.loss == "bce" else logits.float().softmax(-1)
+
+    def top_answers(self, logits: Tensor, top_k: int = 5) -> list[list[dict[str, Any]]]:
+        """For each question, the best answers with their scores."""
+        ranked = best_answers(logits, self.scores(logits), self.config.answers, top_k)
+        return [[one.as_dict() for one in answers] for answers in ranked]
+
+    @torch.no_grad()
+    def rescale(self, scale: float, shift: float = 0) -> None:
+        """Fold a calibration into the weights: every logit becomes `scale` times what it was, plus `shift`."""
+        classifier = self.classifier
+        (classifier.gain if isinstance(classifier, WeightNormLinear) else classifier.weight).mul_(scale)
+        classifier.bias.mul_(scale)
+        for part in (self.text_rows, self.answer_text):
+            if part is not None:
+                part.rescale(scale)
+        if self.mix is None:
+            classifier.bias.add_(shift)
+        else:
+            self.mix.rescale(scale, shift)
+
+    def add_answers(self, names: Sequence[str], processor: Any, vectors_of: VectorsOf | None = None) -> None:
+        """Make these answers learnable, in the model and in its processor. New ones follow the known ones."""
+        wanted = {label_key(name): name for name in ([names] if isinstance(names, str) else names)}
+        known = set(map(label_key, self.config.answers))
+        if new := [name for key, name in wanted.items() if key not in known]:
+            self.append_rows(rows_for(self, processor, new, vectors_of, for_training=True), processor)
+        if self.mix is not None:
+            self.mix.make_learnable([row for row, name in enumerate(self.config.answers) if label_key(name) in wanted])
+
+    def append_rows(self, rows: AnswerRows, processor: Any) -> None:
+        """The known answers' logits stay as they are."""
+        self.config.name_answers([*self.config.answers, *rows.names])
+        processor.answers = self.config.answers
+        add_outputs(self.classifier, rows.weight, rows.bias)
+        if self.answer_text is not None:
+            self.answer_text.add_answers(rows)
+        if self.mix is not None:
+            self.mix.add_answers(len(rows.names))
+
+    def add_words(self, vocab_size: int, unknown_id: int) -> None:
+        """Lengthen the word table. New words start as the unknown word that they were, so no logit moves."""
+        table = self.get_input_embeddings()
+        table.weight = nn.Parameter(with_rows(table.weight, table.weight[unknown_id], vocab_size - len(table.weight)))
+        self.config.vocab_size = table.num_embeddings = vocab_size
+        self.model.freeze_as_configured()
+        if self.answer_text is not None and self.answer_text.mentions is not None:
+            self.answer_text.mentions.vocab_size = vocab_size
+
+    def grow_for(self, processor: Any) -> None:
+        """Change as the model had changed when an adapter was trained on it with this processor."""
+        if processor.is_unmixed:
+            unmix(self, processor)
+        if self.config.learns_words and len(processor.tokenizer) > self.config.vocab_size:
+            self.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
+        answers = processor.answers
+        if answers:
+            self.config.name_answers(answers[: self.config.num_labels])  # the labels may spell some in their own way
+        self.add_answers(answers[self.config.num_labels :], processor)
+        if self.mix is not None:  # a row of zeros gives a logit of 0, unless the adapter has learnt it
+            self.mix.make_learnable((~self.classifier.weight.any(1)).nonzero()[:, 0].tolist())
+
+    def load_adapter(self, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if peft_model_id and Path(peft_model_id, PROCESSOR_NAME).exists():
+            self.adapters_processor = AutoProcessor.from_pretrained(peft_model_id, trust_remote_code=False)
+            self.grow_for(self.adapters_processor)
+        return super().load_adapter(peft_model_id, *args, **kwargs)
+
+    def after_loading(self, resized: set[str]) -> None:
+        super().after_loading(resized)
+        config = self.config
+        config.name_answers(config.answers)
+        if not any(name.startswith("classifier.") for name in resized):
+            return
+        if self.text_rows or self.answer_text or config.has_grounder:
+            warnings.warn(
+                "The last layer is new, so the model has lost what it knew of answers and of their text. "
+                "`model.add_answers(names, processor)` keeps that.",
+                stacklevel=1,
+            )
+        self.text_rows = self.answer_text = self.mix = self.probe = config.mix = config.probe_shape = None
+        config.update(dict.fromkeys((*NEED_TEXT_TOWER, "text_rows", "has_grounder"), False))
+
+    @classmethod
+    def starting_from(cls, old: "VQAForAnswering", config: VQAConfig) -> tuple[Self, list[str], list[str]]:
+        """A model with those of `old`'s weights that fit it. Also the names of those started afresh, and left."""
+        model = cls(config)
+        weights = old.state_dict()
+        shapes = {name: value.shape for name, value in model.state_dict().items()}
+        if any(shapes.get(name, value.shape) != value.shape for name, value in weights.items()):
+            raise ModelInputError("Settings cannot change the shape of the model that is started from.")
+        fresh, left = model.load_state_dict(weights, strict=False)
+        model.origin = old.origin  # an adapter that is trained on it names that model as its base
+        return model, fresh, left

@@ -1,0 +1,137 @@
+"""After training: blend the weights with the start's (WiSE-FT, Wortsman et al. 2022), and calibrate the scores.
+
+Both are chosen on held-out questions from a small grid, and both are then folded into the weights.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..answering.answerer import Answerer
+from ..evaluation.summary import Outcome, references_of
+from ..features.joining import Questions
+from ..models.answer_head import VQAForAnswering
+from ..models.choices import NOT_OFFERED, Choices, Offer
+from ..questions.answer_list import AnswerList
+
+SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)  # of the tuned weights
+FEWEST_TO_CHOOSE = 50  # held-out questions
+SCALES = 2 ** torch.linspace(-2, 2, 41)  # of the logits: 1 / temperature
+SHIFTS = torch.linspace(-4, 4, 33)  # which only a sigmoid notices
+# A normal prior keeps a handful of questions from making the scores extreme.
+PRIOR = (SCALES.log()[:, None] / 0.4).square() / 2 + (SHIFTS / 1.5).square() / 2
+
+Weights = dict[str, Tensor]
+
+
+class Fit(NamedTuple):
+    """A trained model, and the weights that it started from. A model from random weights has none to blend with."""
+
+    answerer: Answerer
+    start: Weights | None
+
+    @property
+    def shares(self) -> Sequence[float]:
+        return SHARES if self.start else SHARES[-1:]
+
+
+def trainable_weights(model: VQAForAnswering) -> Weights:
+    return {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@dataclass(frozen=True)
+class Blend:
+    """
+    Args:
+        share: Of the tuned weights. The rest are the start's.
+        scale, shift: Each logit becomes `scale` times what it was, plus `shift`.
+    """
+
+    share: float = 1.0
+    scale: float = 1.0
+    shift: float = 0.0
+
+    @torch.no_grad()
+    def fold_into(self, model: VQAForAnswering, start: Weights | None) -> None:
+        for name, weight in (start or {}).items():
+            tuned = model.get_parameter(name)
+            tuned = tuned[: len(weight)] if tuned.ndim else tuned  # answers may have been added since
+            tuned.lerp_(weight.to(tuned), 1 - self.share)
+        model.rescale(self.scale, self.shift)
+
+    def applied_to(self, fit: Fit) -> Answerer:
+        """A copy."""
+        model = fit.answerer.model
+        frozen = {id(model.model.words): model.model.words} if model.config.freeze_words else {}
+        bare = copy.copy(model)
+        for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
+            bare.__dict__.pop(wrapper, None)
+        blended = copy.deepcopy(bare, frozen)
+        self.fold_into(blended, fit.start)
+        return replace(fit.answerer, model=blended)
+
+
+class Evidence(NamedTuple):
+    """What some held-out questions say of each share. Each tensor is a sum over the questions."""
+
+    questions: int
+    label_loss: Tensor  # (shares, scales): how unlikely the labels are
+    calibration_loss: Tensor  # (shares, scales, shifts): how badly the best score says whether it is right
+
+    @classmethod
+    def of(cls, fits: Sequence[Answerer], questions: Questions) -> Self:
+        """`fits` has the model at each share."""
+        label_loss, calibration_loss = zip(*(_losses(fit, questions) for fit in fits), strict=True)
+        return cls(len(questions), torch.stack(label_loss), torch.stack(calibration_loss))
+
+
+def _losses(answerer: Answerer, questions: Questions) -> tuple[Tensor, Tensor]:
+    names: list[str] = []
+
+    def allowed_logits(offer: Offer, logits: Tensor, choices: Choices) -> list[Tensor]:
+        names[:] = offer.names
+        logits = logits.float().cpu()
+        return list(logits.masked_fill(~offer.masks(choices), NOT_OFFERED) if any(choices) else logits)
+
+    logits = torch.stack(answerer.map(questions, allowed_logits))
+    is_allowed = logits > NOT_OFFERED / 2
+    listed = AnswerList(names or answerer.model.config.answers)
+    earns = torch.from_numpy(listed.dense_targets(references_of(questions)))[:, : logits.shape[1]] * is_allowed
+    best = logits.max(1, keepdim=True)
+    has_choices = torch.tensor([bool(own) for own in questions.choices])
+    is_softmax = has_choices | (answerer.model.config.loss != "bce")
+
+    label_loss, calibration_loss = [], []
+    for scale in SCALES:
+        log_shares = (scale * logits).log_softmax(1)
+        label_loss.append(-(log_shares * earns).sum())
+        by_softmax = log_shares.gather(1, best.indices).exp()
+        by_sigmoid = (scale * best.values + SHIFTS).sigmoid()  # (questions, shifts)
+        confidence = torch.where(is_softmax[:, None], by_softmax, by_sigmoid).clamp(1e-5, 1 - 1e-5)
+        earned = earns.gather(1, best.indices).expand_as(confidence)
+        calibration_loss.append(F.binary_cross_entropy(confidence, earned, reduction="none").sum(0))
+    return torch.stack(label_loss), torch.stack(calibration_loss)
+
+
+def best_blend(shares: Sequence[float], parts: Sequence[Evidence], share: float | None = None) -> Blend:
+    """The share under which the held-out labels are likeliest, unless one is given, and then its calibration."""
+    if not parts:
+        return Blend(shares[-1] if share is None else share)
+    label_loss = torch.stack([part.label_loss for part in parts]).sum(0)
+    place = int(label_loss.amin(1).argmin()) if share is None else shares.index(share)
+    loss = PRIOR + torch.stack([part.calibration_loss[place] for part in parts]).sum(0)
+    scale, shift = divmod(int(loss.argmin()), len(SHIFTS))
+    return Blend(shares[place], float(SCALES[scale]), float(SHIFTS[shift]))
+
+
+def least_share_that_learns(fit: Fit, training: Questions) -> float:
+    """For corrections, of which too few can be held out: move from the start only as far as it takes to give them."""
+    if len(fit.shares) == 1:
+        return fit.shares[0]
+    earned = [Outcome.of(Blend(share).applied_to(fit), training).scores.sum() for share in fit.shares]
+    return fit.shares[earned.index(max(earned))]
