@@ -18,13 +18,13 @@ from hf_mcan.features.grounding import grounder_scores, score_keys
 from measuring import publish
 
 import hf_mcan
-from hf_mcan.answering.answerer import Answerer
+from hf_mcan.answering.predictor import Predictor
 from hf_mcan.evaluation.scores import question_score
 from hf_mcan.evaluation.summary import Outcome, percent
+from hf_mcan.planning.recipes import DEFAULT_PRESET, PRESETS
 from hf_mcan.processing.grounder import DEFAULT_GROUNDER, Grounder
 from hf_mcan.questions.answer_list import common_answers
 from hf_mcan.support.files import read_json, write_json
-from hf_mcan.training.recipes import DEFAULT_PRESET, PRESETS
 
 RUNS, LABELS = 3, ("all", "360", "100")
 TEST_OF_FEW = 600  # the first so many questions score each draw
@@ -58,20 +58,20 @@ DATA_SETS = {  # the title, the training and test rows, and the numbers of label
 
 
 def experts_alone(folder, test):
-    answerer = Answerer.load(folder)
-    questions, processor = answerer.read(test, {}, lambda examples: examples)[0], copy.copy(answerer.processor)
-    if mix := answerer.model.mix:
+    predictor = Predictor.load(folder)
+    questions, processor = predictor.read(test, {}, lambda examples: examples)[0], copy.copy(predictor.processor)
+    if mix := predictor.model.mix:
         for name in ("grounder_weight", "probe_weight"):
             getattr(mix, name, torch.empty(0)).zero_()
         mix.bias = torch.where(mix.network_weights > 0, 0, -1e3)
     if not (is_kept := processor.grounder is not None):
         processor.grounder = Grounder.from_name(DEFAULT_GROUNDER).at_its_quickest()
-        processor.answers = answerer.model.config.answers + common_answers()
+        processor.answers = predictor.model.config.answers + common_answers()
     scores = grounder_scores(processor, questions)
     keys = score_keys(questions)
     best = [processor.answers[scores(key)[0, : len(processor.answers)].argmax()] for key in keys]
     blip = percent(list(map(question_score, best, questions.columns["answers"])))
-    return {"blip": blip, "network": percent(Outcome.of(answerer, questions).scores), "is_kept": is_kept}
+    return {"blip": blip, "network": percent(Outcome.of(predictor, questions).scores), "is_kept": is_kept}
 
 
 def measure(data, work, name, labels, run, preset):

@@ -13,11 +13,11 @@ from measuring import publish, sizes
 from speed import DEVICE, HEADER, model_rows
 
 import hf_mcan
-from hf_mcan.answering.answerer import Answerer
+from hf_mcan.answering.predictor import Predictor
 from hf_mcan.features.joining import Questions
+from hf_mcan.planning.recipes import PAPER_RECIPES
 from hf_mcan.questions.references import Votes
 from hf_mcan.support.escaping import markdown_table
-from hf_mcan.training.recipes import PAPER_RECIPES
 from hf_mcan.training.trainer import train_with_recipe
 
 ON_GPU = DEVICE == "cuda"
@@ -44,10 +44,10 @@ def generated(folder):
 def epoch_seconds():
     with tempfile.TemporaryDirectory() as folder:
         questions, processor = generated(Path(folder, "store"))
-        answerer = Answerer(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
+        predictor = Predictor(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
         started = time.perf_counter()
         recipe = replace(PAPER_RECIPES["mcan-small"], epochs=1)
-        train_with_recipe(answerer, recipe, questions, None, Path(folder, "run"), seed=0)
+        train_with_recipe(predictor, recipe, questions, None, Path(folder, "run"), seed=0)
         return time.perf_counter() - started
 
 

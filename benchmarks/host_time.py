@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_mcan
 from hf_mcan.models.attention import Attention
-from hf_mcan.models.dropout import Dropout
+from hf_mcan.models.layers import Dropout
 
 ROUNDS = 200
 CONFIG = hf_mcan.MCANConfig(hidden_size=16, visual_feat_dim=8, vocab_size=9, num_labels=5)

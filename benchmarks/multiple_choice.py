@@ -14,7 +14,7 @@ from measuring import publish
 
 import hf_mcan
 from hf_mcan.evaluation.summary import wilson_interval
-from hf_mcan.models.labels import label_key
+from hf_mcan.models.answers import label_key
 
 
 def with_choices(file):

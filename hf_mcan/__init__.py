@@ -12,9 +12,10 @@ from .evaluation.evaluating import evaluate
 from .evaluation.scores import METRIC_PATH, vqa_score
 from .features.extracting import extract
 from .features.inspecting import inspect
-from .features.lookup import cached_regions
 from .features.opening import load_regions
+from .features.processor_cache import DiskCache
 from .features.store import FeatureStore
+from .formats.processors import upgraded_processor
 from .labelling.labeller import label
 from .labelling.reviewer import review
 from .models.answer_head import VQAForAnswering
@@ -25,36 +26,36 @@ from .models.configuration_hiecoatt import HieCoAttConfig
 from .models.configuration_mcan import MCANConfig
 from .models.configuration_mfb import MFBConfig
 from .models.configuration_vqa import VQAConfig
-from .models.inputs import Inputs
 from .models.modeling_ban import BANForVisualQuestionAnswering, BANModel
 from .models.modeling_butd import BUTDForVisualQuestionAnswering, BUTDModel
 from .models.modeling_dcn import DCNForVisualQuestionAnswering, DCNModel
 from .models.modeling_hiecoatt import HieCoAttForVisualQuestionAnswering, HieCoAttModel
 from .models.modeling_mcan import MCANForVisualQuestionAnswering, MCANLayer, MCANModel
 from .models.modeling_mfb import MFBForVisualQuestionAnswering, MFBModel
-from .models.modeling_vqa import VQAModel
-from .models.outputs import VQAModelOutput
+from .models.modeling_vqa import Inputs, VQAModel, VQAModelOutput
+from .models.parts import register_part
 from .models.pipeline import VQAPipeline, register_tasks
+from .planning.families import FAMILIES, Family, register_family
+from .planning.settings import Options, Recipe
 from .plugins import load_plugins
 from .processing.backbones import Backbone, register_backbone
 from .processing.encoder import ImageEncoder
-from .processing.processor import MCANProcessor
+from .processing.processor import MCANProcessor, register_hook
+from .processing.question_encoder import QuestionNetwork, register_question_encoder
 from .processing.regions import Regions
 from .processing.tokenizer import build_tokenizer
 from .questions.answers import normalize_answer
 from .questions.examples import load_examples
-from .questions.layouts import Layout, register_layout
+from .questions.readers.layouts import Layout, register_layout
 from .sharing.exporting import export
 from .sharing.publishing import publish
+from .sharing.storage import PackageStorage
 from .sharing.web import serve
 from .support.errors import InputError
 from .training.comparison import compare
 from .training.demonstration import demo
 from .training.distilling import distill
-from .training.families import FAMILIES, Family, register_family
-from .training.options import Options
 from .training.preparing import prepare
-from .training.recipe import Recipe
 from .training.run import train
 
 __version__ = "0.1.0"
@@ -90,6 +91,7 @@ __all__ = [
     "MFBForVisualQuestionAnswering",
     "MFBModel",
     "Options",
+    "QuestionNetwork",
     "Recipe",
     "Regions",
     "VQACollator",
@@ -120,12 +122,15 @@ __all__ = [
     "register_backbone",
     "register_family",
     "register_layout",
+    "register_question_encoder",
     "review",
     "serve",
     "train",
     "vqa_score",
 ]
 
-MCANProcessor.cached_regions = cached_regions  # type: ignore[method-assign, assignment]
+register_part("storage", PackageStorage)
+register_hook("cache", DiskCache)
+register_hook("upgrade", upgraded_processor)
 register_tasks(pretrained())
 load_plugins()

@@ -30,7 +30,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     handler = logging.StreamHandler()
-    (logger := logging.getLogger("hf_mcan")).addHandler(handler)
+    logger = logging.getLogger("hf_mcan")
+    logger.addHandler(handler)
     handler.setFormatter(_Formatter())
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -121,7 +122,8 @@ def distill(
     device: o.Device = "auto",
 ) -> None:
     """Pretrain a model on a teacher's answers, as mcan-base was."""
-    if scores := library().distill(**library_keywords(context))["scores"]:
+    scores = library().distill(**library_keywords(context))["scores"]
+    if scores:
         say_scores(scores)
     say(f"Saved in {output}")
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-DATA, MODEL = "Data", "Model"
+DATA = "Data"
+MODEL = "Model"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, its id on the Hub, or mcan-base.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Tables, benchmark files, or saved or Hub data sets.")]
@@ -82,7 +83,8 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Any], Any]:
     flags = {name: kind for group in groups for name, kind in group.items()}
 
     def add(command: Any) -> Any:
-        own, keyword = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+        own = inspect.signature(command)
+        keyword = inspect.Parameter.KEYWORD_ONLY
         added = [inspect.Parameter(name, keyword, default=DEFAULTS.get(name), annotation=flags[name]) for name in flags]
         run: Any = wraps(command)(lambda **values: command(**{name: values[name] for name in own.parameters}))
         run.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])
@@ -96,12 +98,13 @@ def library_keywords(context: typer.Context, *handled: str) -> dict[str, Any]:
     keywords = {
         name: value for name, value in context.params.items() if name not in handled and value not in (None, ())
     }
-    if pairs := keywords.pop("column", None):
+    pairs = keywords.pop("column", None)
+    if pairs:
         if not all("=" in pair for pair in pairs):
             raise typer.BadParameter("Write it as ROLE=NAME, such as question=prompt.", param_hint="--column")
         keywords["columns"] = dict(pair.split("=", 1) for pair in pairs)
     if "settings" in keywords:
-        from hf_mcan.training.settings import parse_settings
+        from hf_mcan.planning.settings import parse_settings
 
         keywords["settings"] = parse_settings(keywords["settings"])
     return keywords

@@ -22,7 +22,7 @@ def say(text: str) -> None:
         typer.echo(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text))
 
 
-def say_json(value: Any) -> None:
+def say_json(value: object) -> None:
     say(json.dumps(value, indent=2))
 
 
@@ -53,10 +53,10 @@ def say_inspection(found: dict[str, Any]) -> None:
 
 
 def say_scores(scores: dict[str, Any]) -> None:
-    """A finished run of an earlier release, which `--resume` shows again, lacks some of the keys."""
     from hf_mcan.evaluation.calibration import MIN_QUESTIONS, threshold_texts
 
-    if new := scores.get("new_pictures"):
+    new = scores.get("new_pictures")
+    if new:
         measure = "agreement" if new["accuracy"] is None else "accuracy"
         say(f"{measure.title()} on new pictures: {new[measure]:.2f}% on {new['questions']:,} questions")
         say("95% interval: {:.1f} to {:.1f}".format(*new["interval_95"]))
@@ -81,20 +81,23 @@ def say_scores(scores: dict[str, Any]) -> None:
     say("On the same questions:")
     for name, accuracy in sorted(baselines.items(), key=lambda one: one[1]):
         say(f"  {accuracy:6.2f}%  {name}")
-    if known := scores.get("on_known_pictures"):
+    known = scores.get("on_known_pictures")
+    if known:
         say(f"About pictures that it was trained on: {known:,}, of which {scores['seen_in_training']:,} are repeats")
     if scores["shuffled_accuracy"] is not None:
         say(f"With the pictures shuffled: {scores['shuffled_accuracy']:.2f}%")
     say(f"The answer list covers {scores['answers_covered']:,} of the questions ({scores['answer_coverage']:.1f}%)")
     say(f"Calibration error: {scores['calibration_error']:.1f} points")
     for kind in ("answer", "question"):
-        if types := scores[f"by_{kind}_type"]:
+        types = scores[f"by_{kind}_type"]
+        if types:
             say(f"By {kind} type:")
             for name, one in types.items():
                 say(f"  {one['accuracy']:6.2f}% of {one['questions']:<7,} {name}")
     if scores["questions"] >= MIN_QUESTIONS:
         say("Answering only when sure:")
-        for one, threshold in zip(rows := scores["accuracy_at_coverage"], threshold_texts(rows), strict=True):
+        rows = scores["accuracy_at_coverage"]
+        for one, threshold in zip(rows, threshold_texts(rows), strict=True):
             say(f"  {one['accuracy']:6.2f}% on the {one['coverage']:.0f}% that score at least {threshold}")
     for caution in scores.get("cautions", []):
         say(f"Warning: {caution}")

@@ -25,8 +25,8 @@ from helpers import (
 from hypothesis import HealthCheck, settings
 
 import hf_mcan
+from hf_mcan.planning.recipes import PRESETS
 from hf_mcan.training import distilling
-from hf_mcan.training.recipes import PRESETS
 from hf_mcan_cli.app import main
 
 settings.register_profile(

@@ -19,7 +19,7 @@ COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 QUICK = {
     "text_encoder": "none",
     "epochs": 1,
-    "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False, "question_only": False},
+    "settings": {"hidden_size": 32, "word_dim": 16, "final_fit": False, "question_only": False, "half_encoders": False},
 }
 BLIP_WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] what colour is it ? red green blue yes no pink".split()  # noqa: SIM905
 LISTED = ["yes", "no", "red", "green", "blue", "red blue", "what"]  # the tiny pretrained model's answers

@@ -10,7 +10,7 @@ import torch
 from lifecycle import go_through_it_all
 
 import hf_mcan
-from hf_mcan.processing.networks import PixelsToRegions
+from hf_mcan.processing.backbones import PixelsToRegions
 
 
 def train_and_extract(folder, options):

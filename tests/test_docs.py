@@ -14,9 +14,10 @@ from helpers import ROOT
 from PIL import Image
 
 import hf_mcan
+from hf_mcan.planning import recipes
 from hf_mcan.processing.backbones import BACKBONES
-from hf_mcan.questions.layouts import LAYOUTS
-from hf_mcan.training import recipes
+from hf_mcan.processing.question_encoder import QUESTION_NETWORKS
+from hf_mcan.questions.readers.layouts import LAYOUTS
 from hf_mcan_cli.app import app
 
 PAGES = [ROOT / "README.md", ROOT / "MODEL_CARD.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +47,7 @@ def readers_folder(shapes, trained, tiny_presets, encoder, text_encoder, blip, p
         shutil.copy(shapes / "test.csv", tmp_path / name)
     Image.open(picture).save(tmp_path / "picture.jpg")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hf_mcan.training.choosing, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr(hf_mcan.planning.encoders, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     monkeypatch.setattr(recipes, "ENGLISH_ENCODER", text_encoder)
     monkeypatch.setattr(hf_mcan.labelling.labeller, "BLIP_VQA", str(blip))
@@ -54,7 +55,12 @@ def readers_folder(shapes, trained, tiny_presets, encoder, text_encoder, blip, p
         monkeypatch.setattr(recipes, name, 1)
     monkeypatch.setattr(recipes, "MOST_EPOCHS", 1)
     monkeypatch.setattr(hf_mcan.training.holdout, "MIN_QUESTIONS", 1)
-    with mock.patch.dict(hf_mcan.FAMILIES), mock.patch.dict(BACKBONES), mock.patch.dict(LAYOUTS):
+    with (
+        mock.patch.dict(hf_mcan.FAMILIES),
+        mock.patch.dict(BACKBONES),
+        mock.patch.dict(LAYOUTS),
+        mock.patch.dict(QUESTION_NETWORKS),
+    ):
         yield lambda: shutil.copytree(trained, tmp_path / "my-model")
 
 

@@ -1,6 +1,7 @@
 """A family, a backbone and a layout from outside the package, and the rules of its own folders."""
 
 import ast
+import graphlib
 import importlib
 import json
 import os
@@ -12,11 +13,12 @@ from helpers import QUICK, ROOT, TINY_TRANSFORMER, run_python, tiny_model, write
 
 import hf_mcan
 from hf_mcan.processing import backbones
-from hf_mcan.questions.layouts import LAYOUTS
+from hf_mcan.processing.question_encoder import QUESTION_NETWORKS
+from hf_mcan.questions.readers.layouts import LAYOUTS
 
 # A folder imports only from those before it. The first two import nothing else, as checkpoints carry them.
-FOLDERS = ["models", "processing", "checkpoints", "support", "questions", "features", "formats", "saving", "answering"]
-FOLDERS += ["evaluation", "training", "conversion", "labelling", "sharing"]
+FOLDERS = ["models", "processing", "checkpoints", "support", "formats", "questions", "features", "saving", "answering"]
+FOLDERS += ["evaluation", "planning", "building", "training", "conversion", "labelling", "sharing"]
 
 EVERY_COMMAND = """
 import shlex, sys
@@ -101,17 +103,58 @@ def test_a_layout_is_one_row(trained, picture, tmp_path, request):
     assert len(hf_mcan.load_examples([file, write_table(tmp_path / "a.csv", [{"image": "a", "question": "b"}])])) == 3
 
 
+def test_a_question_encoder_is_one_class_and_one_row(shapes, picture, encoder, text_encoder, tmp_path, request):
+    class Vilt(hf_mcan.QuestionNetwork):
+        def encode_questions(self, images, input_ids, mask):
+            pixels = images.repeat_interleave(len(input_ids) // len(images), 0)
+            return self.model(input_ids, mask, pixel_values=pixels).last_hidden_state[:, : input_ids.shape[1]]
+
+    folder = tmp_path / "vilt"
+    hf.ViltModel(hf.ViltConfig(vocab_size=20, image_size=224, patch_size=112, **TINY_TRANSFORMER)).save_pretrained(
+        folder
+    )
+    hf.AutoTokenizer.from_pretrained(text_encoder).save_pretrained(folder)
+    hf_mcan.register_question_encoder("vilt", Vilt)
+    request.addfinalizer(lambda: QUESTION_NETWORKS.pop("vilt"))
+
+    options = QUICK | {"encoder": encoder, "text_encoder": folder, "epochs": 15}
+    hf_mcan.train(shapes / "train.csv", tmp_path / "model", **options)
+    shutil.rmtree(folder)
+    vqa = hf.pipeline("vqa", model=str(tmp_path / "model"))
+    assert isinstance(vqa.processor.question_encoder.network, Vilt)
+    assert vqa(picture, "What colour is it?")[0]["answer"] == "red"
+    assert hf_mcan.evaluate(vqa, shapes / "test.csv")["accuracy"] > 80
+
+
+def imports_of(file):
+    """The package's modules that a file imports, other than for its type annotations."""
+    package = file.relative_to(ROOT).parts[:-1]
+    tree = ast.parse(file.read_text())
+    tree.body = [
+        node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    ]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            modules = [node.module] if node.module else [one.name for one in node.names]
+            yield from (".".join([*base, module]) for module in modules)
+        elif isinstance(node, ast.Import):
+            yield from (one.name for one in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            assert "hf_mcan" not in ast.unparse(node), file
+
+
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_imports_only_from_those_before_it(folder):
-    allowed = FOLDERS[: FOLDERS.index(folder)] if folder not in FOLDERS[:2] else []
-    for file in (ROOT / "hf_mcan" / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
-                assert node.module.partition(".")[0] in allowed, file
-            elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("hf_mcan"):
-                assert node.module.split(".")[1] == folder and allowed, file
-            elif isinstance(node, ast.Import):
-                assert not any(one.name.startswith("hf_mcan") for one in node.names), file
+    allowed = {folder, *(FOLDERS[: FOLDERS.index(folder)] if folder not in FOLDERS[:2] else [])}
+    for file in (ROOT / "hf_mcan" / folder).rglob("*.py"):
+        assert {name.split(".")[1] for name in imports_of(file) if name.startswith("hf_mcan")} <= allowed, file
+
+
+def test_no_imports_go_round_in_a_circle():
+    files = (ROOT / "hf_mcan").rglob("*.py")
+    graph = {".".join(file.relative_to(ROOT).with_suffix("").parts): set(imports_of(file)) for file in files}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)
 
 
 def test_every_folder_has_its_place():

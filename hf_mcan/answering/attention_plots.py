@@ -1,7 +1,7 @@
 """Draws an `Explanation`: its heatmap, answers and words, and any levels and attention maps."""
 
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -9,19 +9,30 @@ from PIL import Image
 from ..support.errors import need
 from ..support.figures import BLUE, GREY, new_figure
 from ..support.files import StrPath
+from .levels import Level
 from .occlusion import boxes_of
 from .overlay import CLEAR_FALL, COLOURS, overlay
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from .explanation import Explanation
 
 MAP_TITLES = {
     "text_attentions": "Words attend to words",
     "visual_attentions": "Regions attend to regions",
     "cross_attentions": "Regions attend to words",
 }
-DRAWN_BOXES, LABELLED_ITEMS, DRAWN_WORDS = 5, 40, 10
+DRAWN_BOXES = 5
+LABELLED_ITEMS = 40
+DRAWN_WORDS = 10
 ROW_HEIGHT = 4.6
 
 
-def plot_explanation(explanation: Any, maps: dict[str, np.ndarray], maps_title: str, file: StrPath | None) -> Any:
+def plot_explanation(
+    explanation: "Explanation", maps: dict[str, np.ndarray], maps_title: str, file: StrPath | None
+) -> "Figure":
     """A row for the evidence. Attention gets one if there are several levels or `maps`, and those get another."""
     levels = explanation.levels if maps or len(explanation.levels) > 1 else {}
     texts = explanation.question + "".join(one["answer"] for one in explanation.answers)
@@ -47,7 +58,7 @@ def plot_explanation(explanation: Any, maps: dict[str, np.ndarray], maps_title: 
     return figure
 
 
-def _draw_picture(explanation: Any, heat: np.ndarray, axes: Any, least: float) -> tuple[int, int]:
+def _draw_picture(explanation: "Explanation", heat: np.ndarray, axes: "Axes", least: float) -> tuple[int, int]:
     picture = explanation.picture or Image.new("RGB", (400, 400), "lightgrey")
     width, height = (max(round(side * 700 / max(picture.size)), 1) for side in picture.size)
     axes.imshow(overlay(picture.resize((width, height)), heat, least), extent=(0, width, height, 0))
@@ -55,25 +66,29 @@ def _draw_picture(explanation: Any, heat: np.ndarray, axes: Any, least: float) -
     return width, height
 
 
-def _draw_evidence(explanation: Any, axes: Any) -> None:
-    if (heat := explanation.heatmap) is None:
+def _draw_evidence(explanation: "Explanation", axes: "Axes") -> None:
+    heat = explanation.heatmap
+    if heat is None:
         axes.bar(range(len(explanation.region_weights)), explanation.region_weights, color=BLUE)
         axes.set(title="Attention to each region", xlabel="Region")
         return
     _draw_picture(explanation, heat, axes, CLEAR_FALL)
     axes.set_title(f"Evidence for “{explanation.answers[0]['answer'][:40]}”")
-    colours, scales = need("matplotlib.colors", "plot"), need("matplotlib.cm", "plot")
+    colours = need("matplotlib.colors", "plot")
+    scales = need("matplotlib.cm", "plot")
     ramp = colours.LinearSegmentedColormap.from_list("evidence", COLOURS)
     legend = scales.ScalarMappable(colours.Normalize(0, max(heat.max(), CLEAR_FALL)), ramp)
     axes.figure.colorbar(legend, ax=axes, shrink=0.8, label="Fall of its logit when hidden")
 
 
-def _draw_attention(explanation: Any, level: Any, axes: Any, numbered: bool) -> None:
-    weights, boxes = level.regions, boxes_of(explanation.regions)
-    if boxes is None:
+def _draw_attention(explanation: "Explanation", level: Level, axes: "Axes", numbered: bool) -> None:
+    weights = level.regions
+    boxes = boxes_of(explanation.regions)
+    if boxes is None or level.heat is None:
         axes.bar(range(len(weights)), weights, color=BLUE)
         return
-    size, heaviest = _draw_picture(explanation, level.heat, axes, 0), np.argsort(-weights[: len(boxes)])
+    size = _draw_picture(explanation, level.heat, axes, 0)
+    heaviest = np.argsort(-weights[: len(boxes)])
     for index in heaviest[: LABELLED_ITEMS if explanation.regions.grid else DRAWN_BOXES] if numbered else []:
         if index != explanation.regions.whole:
             left, top, right, bottom = boxes[index] * (size * 2)
@@ -81,14 +96,14 @@ def _draw_attention(explanation: Any, level: Any, axes: Any, numbered: bool) -> 
             axes.text(left, top, str(index), va="top", color="white", size=8, bbox={"color": "black", "pad": 1})
 
 
-def _draw_answers(explanation: Any, axes: Any) -> None:
+def _draw_answers(explanation: "Explanation", axes: "Axes") -> None:
     names = [one["answer"][:40] for one in explanation.answers]
     axes.bar_label(axes.barh(range(len(names)), [one["score"] for one in explanation.answers], color=BLUE), fmt=" %.2f")
     axes.set_yticks(range(len(names)), names)
     axes.set(title="Answers", xlim=(0, 1.15), xticks=[0, 0.5, 1], ylim=(len(names) - 0.5, -0.5))
 
 
-def _draw_words(words: list[tuple[str, float]], axes: Any, title: str) -> None:
+def _draw_words(words: list[tuple[str, float]], axes: "Axes", title: str) -> None:
     """Of a long question, the heaviest words, in their order."""
     shown = [words[place] for place in sorted(np.argsort([-one for _, one in words], kind="stable")[:DRAWN_WORDS])]
     axes.barh(range(len(shown)), [one for _, one in shown], color=[BLUE if one > 0 else GREY for _, one in shown])
@@ -96,9 +111,10 @@ def _draw_words(words: list[tuple[str, float]], axes: Any, title: str) -> None:
     axes.set(ylim=(max(len(shown), 1) - 0.5, -0.5), title=title)
 
 
-def _draw_map(explanation: Any, axes: Any, kind: str, weights: np.ndarray) -> None:
+def _draw_map(explanation: "Explanation", axes: "Axes", kind: str, weights: np.ndarray) -> None:
     regions = [str(index) for index in range(len(explanation.region_weights))]
-    if (whole := explanation.regions.whole) is not None and whole < len(regions):
+    whole = explanation.regions.whole
+    if whole is not None and whole < len(regions):
         regions[whole] = "whole"
     axes.figure.colorbar(axes.imshow(weights, "Blues", aspect="auto", vmin=0), ax=axes)
     axes.set_title(MAP_TITLES[kind])

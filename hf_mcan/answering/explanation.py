@@ -3,28 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from transformers import BatchFeature
+from transformers.utils import ModelOutput
 
 from ..features.cache import file_digest
 from ..features.matching import match_features
 from ..features.opening import load_regions
-from ..models.choices import NOT_OFFERED, Offer, Ranked, above, checked
-from ..processing.pictures import read_picture
+from ..models.answer_head import VQAForAnswering
+from ..models.answers import NOT_OFFERED, Answer, Offer, Ranked, above, checked
+from ..processing.pictures import Picture, read_picture
+from ..processing.processor import Encoded
 from ..processing.regions import Regions, boxes_with_whole
 from ..questions.image_files import IMAGE_SUFFIXES
+from ..saving.loading import GivenModel
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError
 from ..support.files import Paths, StrPath
 from ..support.outputs import paths_among
-from .answerer import Answerer
 from .attention_plots import plot_explanation
+from .collator import IMAGE_INPUTS
 from .levels import Level, written_words
 from .occlusion import picture_evidence, region_evidence, word_evidence
 from .overlay import resized
+from .predictor import Predictor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAP_AXES = {
     "text_attentions": ("text", "text"),
@@ -61,18 +70,26 @@ class Explanation:
     word_evidence: list[tuple[str, float]]
 
     @property
-    def answers(self) -> list[dict[str, Any]]:
+    def answers(self) -> list[Answer]:
         return above(self.ranked, None)
 
     @classmethod
     def of(
-        cls, answerer: Answerer, image: Any, question: str, regions: Any = None, top_k: int = 5, choices: Any = None
+        cls,
+        predictor: Predictor,
+        image: Picture | None,
+        question: str,
+        regions: Any = None,
+        top_k: int = 5,
+        choices: Sequence[str] | None = None,
     ) -> Self:
-        processor, picture = answerer.processor, None if image is None else read_picture(image)
-        given, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
-        offer, inputs, output = _answered(answerer, given, question, offered, output_attentions=True)
-        model = answerer.model
-        regions = _regions_read(answerer, inputs, given)
+        processor = predictor.processor
+        picture = None if image is None else read_picture(image)
+        given = _regions_of(predictor, image, regions)
+        offered = [checked(choices or None)]
+        offer, inputs, output = _answered(predictor, given, question, offered, output_attentions=True)
+        model = predictor.model
+        regions = _regions_read(predictor, inputs, given)
         [ranked] = offer.rank(output.logits, offered, top_k)
         best = offer.masks.find(ranked[0].answer) if offered[0] else int(output.logits.argmax())
         words = processor.tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])
@@ -88,10 +105,10 @@ class Explanation:
         glimpses = {name: slice(n, n + 1) for n, name in enumerate(model.model.glimpse_names)} or {"": slice(None)}
         levels = {name: Level.of(written, on_words[own], regions, on_regions[own]) for name, own in glimpses.items()}
 
-        def logits(images: Sequence[Any], questions: Sequence[str]) -> np.ndarray:
-            batch = offer.batch(processor.to_regions(images), questions, offered * len(images))
-            with answerer.evaluating():
-                return _evidence(model, model(**batch, return_dict=True).logits.float(), best).cpu().numpy()
+        def logits(images: Sequence[Picture | Encoded], questions: Sequence[str]) -> np.ndarray:
+            batch = offer.encode(processor.to_regions(images), questions, offered * len(images))
+            with predictor.evaluating():
+                return _evidence(model, offer.run(batch, offered * len(images)).logits.float(), best).cpu().numpy()
 
         by_word = word_evidence(logits, given, [text for text, _ in written])
         if picture is not None and processor.encoder is not None:
@@ -102,7 +119,7 @@ class Explanation:
         weights = on_regions.mean(0)
         return cls(question, ranked, words, on_words.mean(0), picture, regions, weights, maps, levels, heat, by_word)
 
-    def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> Any:
+    def plot(self, file: StrPath | None = None, layer: int | None = None, head: int | None = None) -> "Figure":
         """Draw the heatmap, the answers and the words' evidence. Returns a matplotlib figure.
 
         With `layer` or `head`, counted from 0, also draw those attention maps. The defaults are the last layer and the
@@ -121,22 +138,24 @@ class Explanation:
         return {kind: maps[layer].mean(0) if head is None else maps[layer, head] for kind, maps in self.maps.items()}
 
 
-def _regions_of(answerer: Answerer, image: Any, regions: Any) -> Any:
+def _regions_of(predictor: Predictor, image: Picture | None, regions: Any) -> Any:
     if regions is not None:
         return regions
-    processor = answerer.processor.to(answerer.model.device)
+    processor = predictor.processor.to(predictor.model.device)
     return processor.to_regions([read_picture(image, least_side=getattr(processor.encoder, "least_side", None))])[0]
 
 
-def _answered(answerer: Answerer, regions: Any, question: str, offered: list, **options: bool) -> tuple[Any, Any, Any]:
+def _answered(
+    predictor: Predictor, regions: Any, question: str, offered: list, **options: bool
+) -> tuple[Offer, BatchFeature, ModelOutput]:
     """These choices' `Offer`, the model's inputs and its output."""
-    with answerer.evaluating():
-        offer = Offer(answerer.model, answerer.processor, offered)
-        inputs = offer.batch([regions], [question], offered)
-        return offer, inputs, answerer.model(**inputs, **options, return_dict=True)
+    with predictor.evaluating():
+        offer = Offer(predictor.model, predictor.processor, offered)
+        inputs = offer.encode([regions], [question], offered)
+        return offer, inputs, offer.run(inputs, offered, **options)
 
 
-def _evidence(model: Any, logits: torch.Tensor, answer: Any) -> torch.Tensor:
+def _evidence(model: VQAForAnswering, logits: torch.Tensor, answer: int | None) -> torch.Tensor:
     """The log-odds of one answer. Under a softmax, a logit means nothing apart from its rivals."""
     if model.config.loss == "bce":
         return logits[:, answer]
@@ -145,18 +164,19 @@ def _evidence(model: Any, logits: torch.Tensor, answer: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _regions_read(answerer: Answerer, inputs: Any, given: Any) -> Regions:
+def _regions_read(predictor: Predictor, inputs: BatchFeature, given: Any) -> Regions:
     """A model that owns image blocks makes its regions itself."""
-    blocks, encoder = answerer.model.model.image_blocks, answerer.processor.encoder
+    blocks = predictor.model.model.image_blocks
+    encoder = predictor.processor.encoder
     if blocks is None or encoder is None or encoder.grid is None:
         return given if hasattr(given, "features") else Regions(given)
-    features, _ = blocks(inputs["pixel_values" if blocks.takes_pixels else "visual_feats"])
+    features, _ = blocks(**{name: inputs[name].to(predictor.model.device) for name in inputs.keys() & IMAGE_INPUTS})
     return Regions(features[0], boxes_with_whole(encoder.grid), (encoder.grid, encoder.grid))
 
 
 def explain(
-    model: Any,
-    image: Any,
+    model: GivenModel,
+    image: Picture | None,
     question: str,
     *,
     regions: Any = None,
@@ -174,18 +194,21 @@ def explain(
         features: Feature files to look the regions up in. `image` is then a path or an id.
         choices: The only answers that may be given. They need not be known ones.
     """
-    answerer = Answerer.load(model, device)
-    image, regions = _looked_up(answerer, image, regions, features, top_k)
-    return Explanation.of(answerer, image, question, regions, top_k, choices)
+    predictor = Predictor.load(model, device)
+    image, regions = _looked_up(predictor, image, regions, features, top_k)
+    return Explanation.of(predictor, image, question, regions, top_k, choices)
 
 
-def _looked_up(answerer: Answerer, image: Any, regions: Any, features: Paths, top_k: int) -> tuple[Any, Any]:
+def _looked_up(
+    predictor: Predictor, image: Picture | None, regions: Any, features: Paths, top_k: int
+) -> tuple[Any, Any]:
     """The picture and its regions, either of which may be None."""
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
     if not features:
         return image, regions
-    available, name = load_regions(features, width=answerer.model.config.visual_feat_dim), str(image)
+    available = load_regions(features, width=predictor.model.config.visual_feat_dim)
+    name = str(image)
     is_picture = Path(name).suffix.lower() in IMAGE_SUFFIXES and Path(name).is_file()
     [key], problems = match_features([(name, name, file_digest(name)) if is_picture else (name, None, None)], available)
     if problems:
@@ -194,8 +217,8 @@ def _looked_up(answerer: Answerer, image: Any, regions: Any, features: Paths, to
 
 
 def ask(
-    model: Any,
-    image: Any,
+    model: GivenModel,
+    image: Picture | None,
     question: str,
     *,
     top_k: int = 5,
@@ -206,20 +229,21 @@ def ask(
     device: Device = AUTO,
     choices: Sequence[str] | None = None,
     threshold: float | None = None,
-) -> list[dict[str, Any]]:
+) -> list[Answer]:
     """The best answers to one question, each with its score, less any that score under `threshold`.
 
     See `explain` and `Explanation.plot` for the other keywords.
     """
-    answerer = Answerer.load(model, device)
-    answerer.check_output(plot, paths_among(image))
-    image, regions = _looked_up(answerer, image, None, features, top_k)
+    predictor = Predictor.load(model, device)
+    predictor.check_output(plot, paths_among(image))
+    image, regions = _looked_up(predictor, image, None, features, top_k)
     if plot is None:
-        regions, offered = _regions_of(answerer, image, regions), [checked(choices or None)]
-        offer, _, output = _answered(answerer, regions, question, offered)
+        regions = _regions_of(predictor, image, regions)
+        offered = [checked(choices or None)]
+        offer, _, output = _answered(predictor, regions, question, offered)
         [ranked] = offer.rank(output.logits, offered, top_k)
     else:
-        explanation = Explanation.of(answerer, image, question, regions, top_k, choices)
+        explanation = Explanation.of(predictor, image, question, regions, top_k, choices)
         explanation.plot(plot, layer, head)
         ranked = explanation.ranked
     return above(ranked, threshold)

@@ -2,9 +2,10 @@
 
 import unicodedata
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..processing.regions import Regions
 from .occlusion import boxes_of, painted
@@ -29,14 +30,15 @@ class Level:
     def of(cls, written: Written, on_words: np.ndarray, regions: Regions, on_regions: np.ndarray) -> Self:
         """From (glimpses, items) weights."""
         words = [(text, float(on_words.mean(0)[places].sum())) for text, places in written]
-        weights, boxes = on_regions.mean(0), boxes_of(regions)
+        weights = on_regions.mean(0)
+        boxes = boxes_of(regions)
         if regions.grid is not None:
             cells = regions.grid[0] * regions.grid[1]
             return cls(words, weights, np.pad(weights, (0, cells))[:cells].reshape(regions.grid))
         return cls(words, weights, None if boxes is None else painted(boxes[: len(weights)], weights))
 
 
-def written_words(tokenizer: Any, question: str, tokens: int) -> Written:
+def written_words(tokenizer: PreTrainedTokenizerBase, question: str, tokens: int) -> Written:
     encoded = tokenizer(question, truncation=True, max_length=tokens, split_special_tokens=True)
     if not encoded.is_fast:
         pieces = enumerate(tokenizer.convert_ids_to_tokens(encoded.input_ids))

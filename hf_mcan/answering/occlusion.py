@@ -5,15 +5,19 @@ The whole model is asked again each time (Zeiler and Fergus 2014), so what the f
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageStat
 
+from ..processing.pictures import Picture
+from ..processing.processor import Encoded
 from ..processing.regions import Regions, grid_boxes
 
-WINDOW, STEPS = 0.5, 3  # a window's side, and how many overlap along each side of the picture
-CELLS, SMOOTHNESS, NOISE = 20, 0.15, 0.03
+WINDOW = 0.5  # a window's side, as a share of the picture's
+STEPS = 3  # how many windows overlap along each side
+CELLS = 20
+SMOOTHNESS = 0.15
+NOISE = 0.03
 LONGEST_SIDE = 640
 WINDOWS = np.array(
     [
@@ -23,13 +27,17 @@ WINDOWS = np.array(
     ]
 )
 
-Logits = Callable[[Sequence[Any], Sequence[str]], np.ndarray]  # the answer's, for pairs of an image and a question
+Logits = Callable[
+    [Sequence[Picture | Encoded], Sequence[str]], np.ndarray
+]  # the answer's, for pairs of an image and a question
 
 
 def picture_evidence(logits: Logits, picture: Image.Image, question: str) -> np.ndarray:
     """(CELLS, CELLS)."""
-    (picture := picture.copy()).thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    colour, hidden = tuple(map(round, ImageStat.Stat(picture).mean)), [picture.copy() for _ in WINDOWS]
+    picture = picture.copy()
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    colour = tuple(map(round, ImageStat.Stat(picture).mean))
+    hidden = [picture.copy() for _ in WINDOWS]
     for one, window in zip(hidden, WINDOWS, strict=True):
         one.paste(colour, tuple((window * (picture.size * 2)).round().astype(int).tolist()))
     return _located(_falls(logits([picture, *hidden], [question] * (1 + len(hidden)))))
@@ -37,15 +45,17 @@ def picture_evidence(logits: Logits, picture: Image.Image, question: str) -> np.
 
 def region_evidence(logits: Logits, regions: Regions, question: str) -> np.ndarray | None:
     """The same for ready-made regions, of which those in a window become their mean. None if they have no places."""
-    if (boxes := boxes_of(regions)) is None or not len(boxes):
+    boxes = boxes_of(regions)
+    if boxes is None or not len(boxes):
         return None
-    inside, features = np.zeros((len(WINDOWS), len(regions.features)), bool), regions.features
+    inside = np.zeros((len(WINDOWS), len(regions.features)), bool)
+    features = regions.features
     inside[:, : len(boxes)] = _covers(WINDOWS, boxes) & (np.arange(len(boxes)) != regions.whole)
     hidden = [replace(regions, features=np.where(one[:, None], features.mean(0), features)) for one in inside]
     return _located(_falls(logits([regions, *hidden], [question] * (1 + len(hidden)))))
 
 
-def word_evidence(logits: Logits, regions: Any, words: list[str]) -> list[tuple[str, float]]:
+def word_evidence(logits: Logits, regions: Encoded, words: list[str]) -> list[tuple[str, float]]:
     questions = [" ".join(words), *(" ".join(words[:place] + words[place + 1 :]) for place in range(len(words)))]
     return list(zip(words, _falls(logits([regions] * len(questions), questions)).tolist(), strict=True))
 
@@ -78,7 +88,8 @@ def _located(falls: np.ndarray) -> np.ndarray:
     It peaks where the windows that matter overlap. Their plain average would peak at the picture's edge.
     """
     cells = grid_boxes(CELLS, CELLS)
-    means = (covers := _covers(WINDOWS, cells)) / covers.sum(1, keepdims=True)
+    covers = _covers(WINDOWS, cells)
+    means = covers / covers.sum(1, keepdims=True)
     prior = np.exp(-np.square(cells[:, None, :2] - cells[:, :2]).sum(-1) / (2 * SMOOTHNESS**2))
     weights = np.linalg.solve(means @ prior @ means.T + NOISE * np.eye(len(means)), falls)
     return (prior @ means.T @ weights).reshape(CELLS, CELLS).astype(np.float32)

@@ -5,7 +5,8 @@ from PIL import Image, ImageColor
 
 COLOURS = ["#5b2a86", "#d7263d", "#ff8c1a", "#fff23a"]  # from little evidence to the most
 LEGEND = f"linear-gradient(90deg, {', '.join(COLOURS)})"
-OPACITY, BACKGROUND = 0.8, (40, 170)
+OPACITY = 0.8
+BACKGROUND = (40, 170)
 CLEAR_FALL = 1.0  # of a logit; weaker evidence stays faint
 
 

@@ -5,22 +5,26 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ..features.joining import DataOptions
-from ..models.choices import above
+from ..models.answers import above
 from ..questions.asking import asked_of
-from ..questions.examples import load_examples
+from ..questions.examples import Data, load_examples
 from ..questions.rewriting import as_records
-from ..questions.taught import taught_cells
+from ..questions.teacher_labels import taught_cells
 from ..saving.history import public_names
+from ..saving.loading import GivenModel
 from ..support.devices import AUTO, Device
 from ..support.errors import InputError, check_choice, listing
 from ..support.files import StrPath
 from ..support.outputs import paths_among
 from ..support.runtime import is_main_process
 from ..support.table_files import WRITERS, check_table_name, format_of, write_table
-from .answerer import Answerer
+from .predictor import Predictor
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 # For each server, what it calls the id and the answer.
 SERVERS = {"vqa": ("question_id", "answer"), "vizwiz": ("image", "answer"), "gqa": ("questionId", "prediction")}
@@ -28,14 +32,14 @@ UNWRITTEN = ("xls", "ods")  # any other unknown ending gets JSON
 
 
 def predict(
-    model: Any,
-    data: Any,
+    model: GivenModel,
+    data: Data,
     output: StrPath | None = None,
     *,
     format: str | None = None,
     scores: bool = False,
     top_k: int | None = None,
-    expect: Any = None,
+    expect: Data | None = None,
     device: Device = AUTO,
     questions: Sequence[str] | None = None,
     choices: Sequence[str] | None = None,
@@ -60,20 +64,22 @@ def predict(
     if format is None and output is not None and format_of(output) in (*WRITERS, *UNWRITTEN):
         check_table_name(output)
         format = format_of(output)
-    check_choice(format := format or "json", [*WRITERS, *SERVERS], "format")
+    format = format or "json"
+    check_choice(format, [*WRITERS, *SERVERS], "format")
     if format in SERVERS and (scores or top_k or threshold or data_options.get("skip_missing")):
         raise InputError(f"The {format} server takes one bare answer to every question: no scores, top k or skipping.")
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
 
-    answerer = Answerer.load(model, device)
-    answerer.check_output(output, paths_among(expect))
+    predictor = Predictor.load(model, device)
+    predictor.check_output(output, paths_among(expect))
     checked = partial(_check_ids, format=format, expect=expect, encoding=data_options.get("encoding"))
-    asked, examples = answerer.read(asked_of(data, questions, choices), data_options, checked, output)
-    ids, rows = _ids(examples, format), asked.columns["row"]
+    asked, examples = predictor.read(asked_of(data, questions, choices), data_options, checked, output)
+    ids = _ids(examples, format)
+    rows = asked.columns["row"]
     id_name, answer_name = SERVERS.get(format, SERVERS["vqa"])
     records = []
-    for row, ranked in zip(rows, answerer.answers(asked, top_k or 1), strict=True):
+    for row, ranked in zip(rows, predictor.answers(asked, top_k or 1), strict=True):
         best = ranked[0]
         record = {id_name: ids[row], answer_name: best.answer if above([best], threshold) else None}
         record |= {"score": best.score} if scores else {}
@@ -83,20 +89,22 @@ def predict(
         if format == "json" or format in SERVERS:
             write_table(output, records, "json")
         else:
-            given, name = as_records(examples, Path(output)), public_names(answerer.folder or "unsaved")[0]
+            given = as_records(examples, Path(output))
+            name = public_names(predictor.folder or "unsaved")[0]
             table = [_table_row(record, given[row], name) for record, row in zip(records, rows, strict=True)]
             write_table(output, table, format)
     return records
 
 
-def _ids(examples: Any, format: str) -> list[Any]:
+def _ids(examples: "Dataset", format: str) -> Sequence[int | str]:
     column = "question_id" if format != "vizwiz" else "image"
     if column not in examples.column_names:
         if format in SERVERS:
             raise InputError(f"The {format} server needs a {column} for every question, and the data has none.")
         return list(range(len(examples)))
     ids = examples[column][:]
-    if missing := [row for row, value in enumerate(ids, 1) if not isinstance(value, str)]:
+    missing = [row for row, value in enumerate(ids, 1) if not isinstance(value, str)]
+    if missing:
         raise InputError(f"{len(missing):,} questions have no {column}: numbers {listing(missing)}.")
     if format == "vizwiz":
         return [Path(path).name for path in ids]
@@ -108,9 +116,10 @@ def _ids(examples: Any, format: str) -> list[Any]:
     return [int(value) for value in ids] if for_vqa and not words else ids
 
 
-def _check_ids(examples: Any, format: str, expect: Any, encoding: str | None) -> Any:
+def _check_ids(examples: "Dataset", format: str, expect: Data | None, encoding: str | None) -> "Dataset":
     ids = Counter(map(str, _ids(examples, format)))
-    if repeated := [value for value, count in ids.items() if count > 1]:
+    repeated = [value for value, count in ids.items() if count > 1]
+    if repeated:
         raise InputError(f"{len(repeated):,} ids are repeated: {listing(repeated)}.")
     if format == "vqa" and "split" in examples.column_names and set(examples["split"][:]) == {"test-dev2015"}:
         raise InputError("The vqa server wants all of test2015, even for the test-dev phase. Give that questions file.")

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,16 +14,18 @@ from ..support.runtime import logger, process_count
 
 # Any other way of starting a worker imports the user's script again, which then needs a `__main__` guard.
 CONTEXT = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
-GPU_WORKERS, SHARED_MEMORY = 4, Path("/dev/shm")
+GPU_WORKERS = 4
+SHARED_MEMORY = Path("/dev/shm")
 HELD_BY_EACH = 6  # two batches that wait and one in use, any of which may be twice as large as the first
 
 
-def worker_count(device: torch.device, first_batch: Callable[[], dict[str, Any]]) -> int:
+def worker_count(device: torch.device, first_batch: Callable[[], dict[str, torch.Tensor]]) -> int:
     """Their batches pass through shared memory. Docker's is 64 MB, and a worker that overfills it hangs."""
     if device.type != "cuda" or CONTEXT is None:
         return 0
     room = shutil.disk_usage(SHARED_MEMORY).free // process_count() if SHARED_MEMORY.is_dir() else 2**40
-    if (count := room // (HELD_BY_EACH * sum(one.nbytes for one in first_batch().values()))) < GPU_WORKERS:
+    count = room // (HELD_BY_EACH * sum(one.nbytes for one in first_batch().values()))
+    if count < GPU_WORKERS:
         logger.info(f"{SHARED_MEMORY} has room for {count} loader workers. In Docker, --shm-size gives it more.")
     return min(count, GPU_WORKERS)
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..models.answer_head import VQAForAnswering
 from ..models.modeling_vqa import OPENVQA_REGIONS, OPENVQA_WORDS
+from ..planning.families import FAMILIES
 from ..processing.processor import MCANProcessor
 from ..saving.writing import check_replaceable, saving_model
 from ..support.errors import InputError, listing, reading
 from ..support.files import Paths, StrPath, as_paths
 from ..support.outputs import check_unused, claimed, paths_among
-from ..training.families import FAMILIES
 from .lists import NEEDED_FILES, read_answers, read_words
 from .tables import SOURCES, Source
 
@@ -118,7 +118,8 @@ def _build(family: str, weights: dict[str, Tensor], settings: dict, labels: list
             {key.removeprefix(f"{prefix}.").partition(".")[0] for key in weights if key.startswith(f"{prefix}.")}
         )
 
-    source, model_class = SOURCES[family], FAMILIES[family].model_class
+    source = SOURCES[family]
+    model_class = FAMILIES[family].model_class
     fields = source.config(shape, count, settings)
     for theirs, ours in source.stated.items():
         if settings.get(theirs, fields[ours]) != fields[ours]:
@@ -126,7 +127,8 @@ def _build(family: str, weights: dict[str, Tensor], settings: dict, labels: list
     rows, fields["word_dim"] = shape("embedding.weight")
     if rows != words:
         raise InputError(f"The checkpoint has {rows:,} words, and the question files give {words:,}. {NEEDED_FILES}")
-    if (outputs := shape(source.keys_for("classifier.bias")[0])[0]) != len(labels):
+    outputs = shape(source.keys_for("classifier.bias")[0])[0]
+    if outputs != len(labels):
         raise InputError(f"The checkpoint has {outputs:,} answers, and the answer file has {len(labels):,}.")
     if "LOSS_FUNC" in settings:
         fields["loss"] = LOSSES[settings["LOSS_FUNC"]]
@@ -141,7 +143,8 @@ def _build(family: str, weights: dict[str, Tensor], settings: dict, labels: list
 def _renamed(source: Source, theirs: dict[str, Tensor], ours: dict[str, Tensor]) -> dict[str, Tensor]:
     parts = {key: source.keys_for(key) for key in ours}
     wanted = {key for keys in parts.values() for key in keys}
-    missing, leftover = wanted - theirs.keys(), theirs.keys() - wanted - set(source.unused)
+    missing = wanted - theirs.keys()
+    leftover = theirs.keys() - wanted - set(source.unused)
     if missing or leftover:
         raise InputError(
             f"The checkpoint has {len(theirs)} tensors, and this model takes {len(wanted) + len(source.unused)}. "

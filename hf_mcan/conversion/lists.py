@@ -1,7 +1,8 @@
 """The word and answer lists, which the authors' checkpoints leave out."""
 
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..processing.tokenizer import PAD, UNKNOWN, build_tokenizer
 from ..support.errors import InputError, reading
@@ -37,14 +38,17 @@ def read_answers(file: Path, check_order: bool) -> list[str]:
     return answers
 
 
-def read_words(files: list[Path], answers: Path, is_openvqa: bool) -> tuple[Any, int | None]:
+def read_words(files: list[Path], answers: Path, is_openvqa: bool) -> tuple[PreTrainedTokenizerBase, int | None]:
     """The tokenizer and, for GQA and CLEVR, which do not cut at 14 words, the longest question."""
-    if len(content := read_json(answers)) == 4 and isinstance(content, list) and isinstance(content[2], dict):
+    content = read_json(answers)
+    if len(content) == 4 and isinstance(content, list) and isinstance(content[2], dict):
         words = sorted(content[2], key=content[2].__getitem__)
         return build_tokenizer([], [PAD, UNKNOWN, *words[2:]], authors_rule=True), content[3]
     if not files:
         raise InputError(f"The word list comes from the question files, and none was given. {NEEDED_FILES}")
-    questions, splits, is_clevr = [], [], False
+    questions = []
+    splits = []
+    is_clevr = False
     for file in files:
         with reading(file):
             content = read_json(file)

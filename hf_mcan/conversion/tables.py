@@ -28,7 +28,8 @@ class Source:
         theirs = ours.removeprefix("model.")
         for pattern, replacement in [*self.renames, *_SHARED]:
             theirs = re.sub(pattern, replacement, theirs)
-        if joined := re.search(r"\{(.*)\}", theirs):
+        joined = re.search(r"\{(.*)\}", theirs)
+        if joined:
             return [theirs.replace(joined[0], part) for part in joined[1].split(",")]
         return [theirs]
 

@@ -1,7 +1,6 @@
 """Measures how well the best answer's score says how often it is right."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,7 @@ MIN_QUESTIONS = 200  # to choose a threshold from
 BINS = 10
 
 
-def calibration_bins(confidence: np.ndarray, scores: np.ndarray) -> list[dict[str, Any]]:
+def calibration_bins(confidence: np.ndarray, scores: np.ndarray) -> list[dict[str, float]]:
     """For ten equal ranges of confidence: the questions in it, and their mean confidence and accuracy in percent."""
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
     return [
@@ -22,7 +21,7 @@ def calibration_bins(confidence: np.ndarray, scores: np.ndarray) -> list[dict[st
     ]
 
 
-def calibration_error(bins: list[dict[str, Any]]) -> float:
+def calibration_error(bins: list[dict[str, float]]) -> float:
     """The expected gap between confidence and accuracy, in points."""
     gaps = [abs(one["confidence"] - one["accuracy"]) for one in bins]
     return round(float(np.average(gaps, weights=[one["questions"] for one in bins])), 2)

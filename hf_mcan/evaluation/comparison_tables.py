@@ -14,7 +14,8 @@ from ..support.table_files import write_table
 from .plots import plot_comparison
 from .summary import RESAMPLES, answer_types, by_type, percent, question_results
 
-COMMONEST, BLIND = "commonest answer", "question only"
+COMMONEST = "commonest answer"
+BLIND = "question only"
 RESULTS = "results.json"
 SHOWN_TYPES = 8
 
@@ -51,7 +52,8 @@ def _difference(own: np.ndarray, first: np.ndarray | None, pictures: list[int]) 
     if first is None:
         return dict.fromkeys(("difference", "difference_low", "difference_high"))
     owners = np.unique(pictures, return_inverse=True)[1]
-    asked, generator = np.bincount(owners), np.random.default_rng(0)
+    asked = np.bincount(owners)
+    generator = np.random.default_rng(0)
     earned = [np.stack([np.bincount(owners, seed) for seed in one]) for one in (own, first)]  # (seeds, pictures)
     gaps = []
     for _ in range(RESAMPLES):
@@ -91,7 +93,8 @@ def write_results(output: Path, rows: list[dict[str, Any]], results: Results, te
         f"{len(test):,} questions, and its interval resamples pictures and seeds; few seeds make it too narrow. "
         "Speed is the model's alone, on a batch in memory."
     )
-    if known := overlap["on_known_pictures"]:
+    known = overlap["on_known_pictures"]
+    if known:
         repeats = overlap["seen_in_training"]
         note += f" Training included the pictures of {known:,} of the questions, and {repeats:,} of the questions too."
     each = [

@@ -1,13 +1,15 @@
 """`evaluate`: scores a saved model on labelled questions."""
 
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
-from ..answering.answerer import Answerer
+from ..answering.predictor import Predictor
 from ..features.joining import DataOptions, Questions
+from ..questions.examples import Data
 from ..questions.splits import FOR_SCORING, labelled, rows_for
 from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import public_names
+from ..saving.loading import GivenModel
 from ..support.devices import AUTO, Device
 from ..support.errors import check_choice
 from ..support.files import StrPath
@@ -15,7 +17,7 @@ from ..support.runtime import is_main_process
 from ..support.table_files import check_table_name, write_table
 from .report import write_report
 from .scores import DEFAULT_VARIANT, VARIANTS
-from .summary import Outcome, interval_over_groups, judged_rows, percent, question_results, summarize
+from .summary import Outcome, Scores, interval_over_groups, judged_rows, percent, question_results, summarize
 
 UNCHECKED = (
     "It could not be checked whether the model was trained on these questions or their pictures, and if it was, the "
@@ -25,15 +27,15 @@ ALL_KNOWN = "The model was trained on all of these pictures, so the score says n
 
 
 def evaluate(
-    model: Any,
-    data: Any,
+    model: GivenModel,
+    data: Data,
     *,
     variant: str = DEFAULT_VARIANT,
     report: StrPath | None = None,
     device: Device = AUTO,
     results: StrPath | None = None,
     **data_options: Unpack[DataOptions],
-) -> dict[str, Any]:
+) -> Scores:
     """Return the scores, in percent, that `hf-mcan evaluate --json` prints.
 
     `accuracy` is over all the questions. If the model was trained on some of their pictures, `new_pictures` has the
@@ -46,13 +48,13 @@ def evaluate(
         results: Also write a table of each question's prediction, and what it earned.
     """
     check_choice(variant, VARIANTS, "score variant")
-    answerer = Answerer.load(model, device)
+    predictor = Predictor.load(model, device)
     check_table_name(results)
     checked = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
-    questions, examples = answerer.read(data, data_options, checked, report, results, with_rows=report is not None)
-    outcome = Outcome.of(answerer, questions, variant)
-    scores = summarize(answerer, questions, outcome, variant)
-    trained_on = Fingerprints.of(answerer.model)
+    questions, examples = predictor.read(data, data_options, checked, report, results, with_rows=report is not None)
+    outcome = Outcome.of(predictor, questions, variant)
+    scores = summarize(predictor, questions, outcome, variant)
+    trained_on = Fingerprints.of(predictor.model)
     scores |= overlap_of([(trained_on, questions)])
     scores["new_pictures"] = None
     if scores["on_known_pictures"]:
@@ -62,15 +64,15 @@ def evaluate(
     if not trained_on.is_complete:
         scores["cautions"].append(UNCHECKED)
     if report is not None and is_main_process():
-        title = f"{public_names(answerer.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
+        title = f"{public_names(predictor.folder or 'A model in memory')[0]} on {', '.join(public_names(data))}"
         judged = judged_rows(questions)
-        write_report(report, scores, answerer, questions.select(judged), outcome.select(judged), examples, title)
+        write_report(report, scores, predictor, questions.select(judged), outcome.select(judged), examples, title)
     if results is not None and is_main_process():
         write_table(results, question_results(questions, outcome.answers, outcome.scores))
     return scores
 
 
-def _score_on_new_pictures(trained_on: Fingerprints, questions: Questions, outcome: Outcome) -> dict[str, Any] | None:
+def _score_on_new_pictures(trained_on: Fingerprints, questions: Questions, outcome: Outcome) -> Scores | None:
     """Where only a teacher has answered, `accuracy` is None here too, and the score is the `agreement`."""
     is_known = trained_on.knows_pictures(questions)
     rows = [row for row in judged_rows(questions) if not is_known[row]]

@@ -14,7 +14,8 @@ def plot_curves(history: list[dict[str, float]], file: StrPath) -> None:
         return
     titles = {"loss": "Training loss", "eval_accuracy": "Held-out accuracy (%)"}
     curves = {title: [(row["epoch"], row[key]) for row in history if key in row] for key, title in titles.items()}
-    if curves := {title: points for title, points in curves.items() if points}:
+    curves = {title: points for title, points in curves.items() if points}
+    if curves:
         with new_figure(4.5 * len(curves), 3.2, file) as figure:
             for axes, (title, points) in zip(
                 figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True

@@ -2,46 +2,56 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Template
+from PIL import Image
 
-from ..answering.answerer import Answerer
 from ..answering.explanation import Explanation
 from ..answering.overlay import LEGEND, overlay
+from ..answering.predictor import Predictor
 from ..features.encoding import undecoded_images
 from ..features.joining import Questions
-from ..processing.pictures import read_picture
+from ..processing.pictures import Picture, read_picture
 from ..questions.examples import SOURCE_ROW
 from ..support.files import StrPath
 from ..support.jpeg import data_url
 from ..support.outputs import own_file
 from .calibration import MIN_QUESTIONS, threshold_texts
-from .summary import Outcome
+from .summary import Outcome, Scores
 
-MISTAKES, HEATMAPS, CONFUSIONS = 24, 4, 15
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+MISTAKES = 24
+HEATMAPS = 4
+CONFUSIONS = 15
 THUMBNAIL = (320, 320)
 
 
 def write_report(
     file: StrPath,
-    scores: dict[str, Any],
-    answerer: Answerer,
+    scores: Scores,
+    predictor: Predictor,
     questions: Questions,
     outcome: Outcome,
-    examples: Any,
+    examples: "Dataset",
     title: str,
 ) -> None:
     wrong = sorted((outcome.scores == 0).nonzero()[0].tolist(), key=lambda row: -outcome.confidence[row])
     confusions = Counter((questions[row]["answer"].casefold(), outcome.answers[row].casefold()) for row in wrong)
     images = undecoded_images(examples) if "image" in examples.column_names else None
-    mistakes, source_rows = [], examples.select_columns([SOURCE_ROW])
+    mistakes = []
+    source_rows = examples.select_columns([SOURCE_ROW])
     for place, row in enumerate(wrong[:MISTAKES]):
-        asked, cell = questions[row], images[questions[row]["row"]]["image"] if images else {}
-        picture, name = _thumbnail(cell), Path((cell or {}).get("path") or "").name
-        if is_explained := bool(picture and answerer.processor.encoder and place < HEATMAPS):
-            regions = None if answerer.processor.question_encoder else questions.regions[asked["image_id"]]
-            heat: Any = Explanation.of(answerer, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
+        asked = questions[row]
+        cell = images[questions[row]["row"]]["image"] if images else {}
+        picture = _thumbnail(cell)
+        name = Path((cell or {}).get("path") or "").name
+        is_explained = bool(picture and predictor.processor.encoder and place < HEATMAPS)
+        if picture and is_explained:
+            regions = None if predictor.processor.question_encoder else questions.regions[asked["image_id"]]
+            heat: Any = Explanation.of(predictor, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
             picture = overlay(picture, heat)
         found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "is_explained": is_explained}
         where = ", ".join(filter(None, [source_rows[asked["row"]][SOURCE_ROW], name]))
@@ -56,7 +66,7 @@ def write_report(
         draft.write_text(template.render(scores | extras, mistakes=mistakes, title=title), encoding="utf-8")
 
 
-def _thumbnail(image: Any) -> Any:
+def _thumbnail(image: Picture | None) -> Image.Image | None:
     try:
         picture = read_picture(image)
     except ValueError:  # with --features, the image files need not exist

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..questions.answers import agreement_score, normalize_answer, normalize_marks
 from ..questions.references import References, Scored, Votes
 from ..support.errors import InputError, check_choice

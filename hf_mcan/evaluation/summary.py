@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ..answering.answerer import Answerer
+from ..answering.predictor import Predictor
 from ..features.joining import Questions
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..questions.answers import normalize_answer
 from ..questions.references import References
 from .calibration import MIN_QUESTIONS, calibration_bins, calibration_error
@@ -20,6 +21,8 @@ from .scores import DEFAULT_VARIANT, metric_name, question_score
 COVERAGES = (10, 25, 50, 75, 90, 100)
 RESAMPLES = 1000
 NUMBER = re.compile(r"\d*\.?\d+")
+
+Scores = dict[str, Any]  # by the keys that docs/your-own-data.md lists
 
 
 @dataclass
@@ -39,16 +42,16 @@ class Outcome:
         return type(self)(answers, self.confidence[rows], self.scores[rows], self.open_confidence[rows])
 
     @classmethod
-    def of(cls, answerer: Answerer, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
-        best = [answers[0] for answers in answerer.answers(questions)]
+    def of(cls, predictor: Predictor, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
+        best = [answers[0] for answers in predictor.answers(questions)]
         pairs = zip(best, references_of(questions), strict=True)
         scores = [question_score(one.answer, references, variant) for one, references in pairs]
         answers, confidence, open_confidence = zip(*best, strict=True)
         return cls(list(answers), np.array(confidence), np.array(scores), np.array(open_confidence))
 
 
-def percent(values: Any) -> float:
-    return round(100 * float(np.mean(values)), 2)
+def percent(values: ArrayLike) -> float:
+    return round(100 * float(np.asarray(values).mean()), 2)
 
 
 def references_of(questions: Questions) -> list[References]:
@@ -62,14 +65,13 @@ def judged_rows(questions: Questions) -> list[int]:
     return (~questions.is_taught).nonzero()[0].tolist() or list(range(len(questions)))
 
 
-def summarize(
-    answerer: Answerer, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT
-) -> dict[str, Any]:
+def summarize(predictor: Predictor, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT) -> Scores:
     """Only people's answers count as accuracy. With none, it is None and the other figures are of `agreement`."""
-    if not (is_taught := questions.is_taught).any():
-        return _summary(answerer, questions, outcome, variant)
+    is_taught = questions.is_taught
+    if not is_taught.any():
+        return _summary(predictor, questions, outcome, variant)
     rows = judged_rows(questions)
-    scores = _summary(answerer, questions.select(rows), outcome.select(rows), variant)
+    scores = _summary(predictor, questions.select(rows), outcome.select(rows), variant)
     scores |= {"agreement": percent(outcome.scores[is_taught]), "teacher_questions": int(is_taught.sum())}
     if is_taught.all():
         scores["accuracy"] = None
@@ -79,12 +81,12 @@ def summarize(
     return scores
 
 
-def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant: str) -> dict[str, Any]:
+def _summary(predictor: Predictor, questions: Questions, outcome: Outcome, variant: str) -> Scores:
     references = references_of(questions)
-    covered = answerer.covers(questions)
+    covered = predictor.covers(questions)
     [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
     bins = calibration_bins(outcome.confidence, outcome.scores)
-    shuffled = None if answerer.processor.question_encoder else shuffle_pictures(questions)  # it would double the work
+    shuffled = None if predictor.processor.question_encoder else shuffle_pictures(questions)  # it would double the work
     scores = {
         "accuracy": percent(outcome.scores),
         "questions": len(questions),
@@ -95,19 +97,20 @@ def _summary(answerer: Answerer, questions: Questions, outcome: Outcome, variant
         "interval_95": interval_over_groups(outcome.scores, questions.groups()),
         "answers_covered": sum(covered),
         "answer_coverage": percent(covered),
-        "shuffled_accuracy": None if shuffled is None else percent(Outcome.of(answerer, shuffled, variant).scores),
+        "shuffled_accuracy": None if shuffled is None else percent(Outcome.of(predictor, shuffled, variant).scores),
         "by_answer_type": by_type(answer_types(questions), outcome.scores),
         "by_question_type": by_type(questions.columns.get("question_type"), outcome.scores),
         "calibration_error": calibration_error(bins),
         "calibration": bins,
         "accuracy_at_coverage": accuracy_at_coverage(outcome),
     }
-    if offered := [len(own) for own in questions.choices if own]:
+    offered = [len(own) for own in questions.choices if own]
+    if offered:
         scores["by_chance"] = percent([1 / count for count in offered])
     return scores | {"cautions": cautions(scores)}
 
 
-def cautions(scores: dict[str, Any]) -> list[str]:
+def cautions(scores: Scores) -> list[str]:
     """Why the accuracy may not mean what it seems to."""
     low, high = scores["interval_95"]
     found = []
@@ -147,7 +150,8 @@ def answer_types(questions: Questions) -> list[str | None]:
 
 
 def wilson_interval(mean: float, count: float, z: float = 1.96) -> list[float]:
-    centre, spread = mean + z**2 / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / count) ** 2 / 4)
+    centre = mean + z**2 / (2 * count)
+    spread = z * math.sqrt(mean * (1 - mean) / count + (z / count) ** 2 / 4)
     return [percent(max(centre + side, 0) / (1 + z**2 / count)) for side in (-spread, spread)]
 
 
@@ -159,7 +163,7 @@ def shuffle_pictures(questions: Questions) -> Questions | None:
     return questions.with_images([other[key] for key in questions.columns["image_id"]]) if len(keys) > 1 else None
 
 
-def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dict[str, Any]]:
+def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dict[str, float]]:
     spelling: dict[str, str] = {}
     for name, _ in Counter(filter(None, types or [])).most_common():
         spelling.setdefault(label_key(name), name)
@@ -184,7 +188,9 @@ def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
     ]
 
 
-def question_results(questions: Questions, answers: list[str], scores: Any) -> list[dict[str, Any]]:
+def question_results(
+    questions: Questions, answers: list[str], scores: np.ndarray | list[float]
+) -> list[dict[str, Any]]:
     """A record for each question, with its id as `predict` gives it."""
     ids = questions.columns.get("question_id") or questions.columns["row"]
     cells = zip(

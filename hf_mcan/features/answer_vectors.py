@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..processing.encoder import ImageEncoder
+from ..processing.encoder import ImageEncoder, answer_prompt
 from ..processing.processor import MCANProcessor
-from ..processing.text_models import answer_prompt
 from .cache import cache_for, fill
 from .store import ArrayStore
 
@@ -31,7 +30,8 @@ def answer_vectors(encoder: ImageEncoder, answers: Sequence[str]) -> Tensor:
 
 def patch_projection(encoder: ImageEncoder, width: int) -> Tensor:
     """(width, width): from a patch's state into the same space."""
-    if (to_text := encoder.backbone.to_text) is None:
+    to_text = encoder.backbone.to_text
+    if to_text is None:
         return torch.eye(width)
     store = cache_for(f"the patches' projection of {encoder.revision}", ArrayStore)
 

@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from huggingface_hub import constants
 
 from ..models.onednn import fast_linear_layers
-from ..processing.encoder import HALF, ImageEncoder
-from ..processing.picture_formats import format_of
+from ..processing.encoder import HALF, FrozenEncoder
+from ..processing.pictures import format_of
 from ..support.files import StrPath
 from ..support.runtime import agreed, my_share, progress, wait_for_everyone
 from .store import Origin, Store, write_header
@@ -23,13 +23,13 @@ from .store import Origin, Store, write_header
 Kind = TypeVar("Kind", bound=Store)
 
 
-def cache_folder(identity: str, maker: ImageEncoder | None = None) -> Path:
+def cache_folder(identity: str, maker: FrozenEncoder | None = None) -> Path:
     """Each precision of the `maker` has its own."""
     name = f"{identity} in {maker.precision}" if maker and maker.rounding == HALF else identity
     return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"), digest_of(name.encode()))
 
 
-def cache_for(identity: str, kind: type[Kind], maker: ImageEncoder | None = None) -> Kind:
+def cache_for(identity: str, kind: type[Kind], maker: FrozenEncoder | None = None) -> Kind:
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
     folder = cache_folder(identity, maker)
     try:
@@ -75,13 +75,14 @@ def content_of(digest: str) -> str:
 def fill(
     store: Store,
     keys: Iterable[str],
-    encode: Callable[[list[str]], Iterable[Any]],
+    encode: Callable[[list[str]], Iterable],
     unit: str,
     device: torch.device,
     origin: Callable[[str], Origin | None] = lambda key: None,
 ) -> None:
     """Add `keys` to the store. Each process encodes its share, in order, and ends up seeing them all."""
-    if share := my_share(agreed(list(keys))):
+    share = my_share(agreed(list(keys)))
+    if share:
         encoded = progress(encode(share), "Encoding", unit, total=len(share))
         with encoded, fast_linear_layers(device):
             store.add((key, item, origin(key)) for key, item in zip(share, encoded, strict=True))

@@ -9,13 +9,18 @@ from .cache import cache_for
 from .store import ArrayStore
 
 TOLERANCE = 0.5  # in every value of two thumbnails
-ROUNDS, SKETCH = 12, 32
+ROUNDS = 12
+SKETCH = 32
 # Of different pictures in a group, whichever is more. So many alike are a fixed camera's, and may be held out.
-LARGEST_GROUP, LARGEST_SHARE = 16, 0.05
+LARGEST_GROUP = 16
+LARGEST_SHARE = 0.05
 SHADES = 16 * 16
-SHADE_FLOOR, COLOUR_SCALE, BRIGHTNESS_SCALE = 4, 48, 80
+SHADE_FLOOR = 4
+COLOUR_SCALE = 48
+BRIGHTNESS_SCALE = 80
 # What saving again or resizing does to a thumbnail, in levels of 255: a faint noise that is spread all over it.
-ROUNDING, LOUDEST_NOISE = 1.5, 3.0
+ROUNDING = 1.5
+LOUDEST_NOISE = 3.0
 PEAK_TO_NOISE = 4.5
 
 
@@ -27,7 +32,8 @@ def thumbnail_cache() -> ArrayStore:
 def thumbnail(picture: Image.Image) -> np.ndarray:
     """One row: 16 x 16 standardised shades, 8 x 8 colours, and the brightness."""
     small = picture.resize((16, 16), Image.Resampling.BILINEAR).convert("YCbCr")
-    shades, colours = np.asarray(small, np.float32)[..., 0], np.asarray(small.reduce(2), np.float32)[..., 1:]
+    shades = np.asarray(small, np.float32)[..., 0]
+    colours = np.asarray(small.reduce(2), np.float32)[..., 1:]
     parts = (
         (shades - shades.mean()) / (shades.std() + SHADE_FLOOR),
         (colours - 128) / COLOUR_SCALE,
@@ -122,8 +128,10 @@ def has_copy_in(pictures: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _near_pairs(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Locality-sensitive hashing: sorted by the signs of random projections, near copies become neighbours."""
-    random, values = np.random.default_rng(0), thumbnails.astype(np.float32)
-    centre, pairs = values.mean(0), []
+    random = np.random.default_rng(0)
+    values = thumbnails.astype(np.float32)
+    centre = values.mean(0)
+    pairs = []
     for _ in range(ROUNDS):
         planes = random.standard_normal((values.shape[1], SKETCH), np.float32)
         sketch = values @ planes - centre @ planes

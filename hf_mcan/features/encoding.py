@@ -3,32 +3,42 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL.Image import Image
 
-from ..processing.encoder import ImageEncoder
-from ..processing.pictures import read_picture
-from ..processing.regions import Pixels, Regions
+from ..processing.encoder import FrozenEncoder, ImageEncoder
+from ..processing.pictures import Picture, read_picture
+from ..processing.processor import Encoded
+from ..processing.regions import Regions
 from ..support.errors import InputError, listing
 from ..support.runtime import agreed, gathered, logger, my_share, progress
 from .cache import content_of, file_digest, fill, hashes_of
 from .copies import thumbnail, thumbnail_cache
 from .store import FeatureStore, Origin
 
-READ_AHEAD, READERS = 64, min(8, os.cpu_count() or 1)
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+READ_AHEAD = 64
+READERS = min(8, os.cpu_count() or 1)
+
+Source = Picture | Callable[[], Picture]  # an embedded picture is fetched when it is needed
 
 
-class PixelSource(Mapping[str, Pixels]):
-    """Pictures, read and resized when they are asked for."""
+class UncachedRegions(Mapping[str, Encoded]):
+    """Pictures that are read and encoded whenever they are asked for."""
 
-    def __init__(self, encoder: ImageEncoder, sources: Mapping[str, Any]) -> None:
-        self.encoder, self.sources = encoder, sources
+    def __init__(self, encoder: ImageEncoder, sources: Mapping[str, Source]) -> None:
+        self.encoder = encoder
+        self.sources = sources
 
-    def __getitem__(self, key: str) -> Pixels:
-        return Pixels(pixels_of(self.sources[key], self.encoder), self.encoder.identity)
+    def __getitem__(self, key: str) -> Encoded:
+        [encoded] = self.encoder.encode([pixels_of(self.sources[key], self.encoder)])
+        return replace(encoded, digest=key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sources)
@@ -37,17 +47,17 @@ class PixelSource(Mapping[str, Pixels]):
         return len(self.sources)
 
 
-def undecoded_images(examples: Any) -> Any:
+def undecoded_images(examples: "Dataset") -> "Dataset":
     from datasets import Image
 
     return examples.cast_column("image", Image(decode=False)).select_columns(["image"])
 
 
-def hash_images(examples: Any, paths: list | None) -> tuple[list[str], dict[str, Any], dict[str, str]]:
+def hash_images(examples: "Dataset", paths: list | None) -> tuple[list[str], dict[str, Source], dict[str, str]]:
     """Each example's key, which is its picture's digest; where each key's picture is; and why the others have none."""
     cells = paths or undecoded_images(examples)
     keys: list[str] = []
-    sources: dict[str, Any] = {}
+    sources: dict[str, Source] = {}
     problems = {}
     by_path: dict[str, str] = {}
     for row, cell in enumerate(progress(cells, "Hashing", "questions")):
@@ -62,12 +72,13 @@ def hash_images(examples: Any, paths: list | None) -> tuple[list[str], dict[str,
                 by_path[path] = file_digest(path)
                 sources[by_path[path]] = path
             except OSError as error:
-                by_path[path], problems[path] = path, f"{path[:300]}: {error.strerror}"
+                by_path[path] = path
+                problems[path] = f"{path[:300]}: {error.strerror}"
         keys.append(by_path[path])
     return keys, sources, problems
 
 
-def _embedded(cells: Any, row: int) -> dict:
+def _embedded(cells: "Dataset", row: int) -> dict:
     return cells[row]["image"]
 
 
@@ -81,9 +92,10 @@ def unreadable_features(features: Mapping[str, Regions], keys: list[str]) -> dic
     return dict(gathered(problems))
 
 
-def unreadable(sources: Mapping[str, Any], keep: Callable[[Iterable], Any] = list) -> dict[str, str]:
+def unreadable(sources: Mapping[str, Source], keep: Callable[[Iterable], object] = list) -> dict[str, str]:
     """For each picture that cannot be read, why. `keep` is given the keys and thumbnails of the others."""
-    keys, problems = my_share(list(sources)), {}
+    keys = my_share(list(sources))
+    problems = {}
 
     def read(key: str) -> tuple[str, np.ndarray] | None:
         try:
@@ -97,7 +109,7 @@ def unreadable(sources: Mapping[str, Any], keep: Callable[[Iterable], Any] = lis
     return dict(gathered([(key, problems[key]) for key in keys if key in problems]))
 
 
-def cache_thumbnails(sources: Mapping[str, Any]) -> dict[str, str]:
+def cache_thumbnails(sources: Mapping[str, Source]) -> dict[str, str]:
     """As `unreadable`, for pictures under their digests. One that has a thumbnail is not read again."""
     cache = thumbnail_cache()
     names = dict(zip(sources, map(str, hashes_of(map(content_of, sources)).tolist()), strict=True))
@@ -113,11 +125,11 @@ def cache_thumbnails(sources: Mapping[str, Any]) -> dict[str, str]:
 
 
 def encode_into(
-    store: FeatureStore, encoder: ImageEncoder, sources: Mapping[str, Any], origin: Callable[[str], Origin | None]
+    store: FeatureStore, encoder: ImageEncoder, sources: Mapping[str, Source], origin: Callable[[str], Origin | None]
 ) -> None:
     """Encode `sources`, a share in each process."""
 
-    def encode(keys: list[str]) -> Iterator[Regions]:
+    def encode(keys: list[str]) -> Iterator[Encoded]:
         with ThreadPoolExecutor(READERS) as pool:
             for start in range(0, len(keys), READ_AHEAD):
                 batch = keys[start : start + READ_AHEAD]
@@ -134,10 +146,9 @@ def report_problems(problems: list[str], skip: bool, outcome: str) -> None:
         logger.warning(f"Skipping {outcome}: {listing(problems)}")
 
 
-def pixels_of(source: Any, encoder: ImageEncoder) -> np.ndarray:
+def pixels_of(source: Source, encoder: FrozenEncoder) -> np.ndarray:
     return encoder.resize(read_source(source, encoder.least_side))
 
 
-def read_source(source: Any, least_side: int | None = None) -> Image:
-    """An embedded image is given as a function that fetches it, so that they are not all in memory at once."""
+def read_source(source: Source, least_side: int | None = None) -> Image:
     return read_picture(source() if callable(source) else source, least_side=least_side)

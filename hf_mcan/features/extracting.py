@@ -3,26 +3,37 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, pictures_in
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, listing
-from ..support.files import StrPath, as_paths
+from ..support.files import Paths, StrPath, as_paths
 from ..support.outputs import check_writable
 from ..support.runtime import agreed, is_main_process, logger, my_share, progress, wait_for_everyone
 from .cache import file_digest
-from .encoding import cache_thumbnails, encode_into, hash_images, report_problems, undecoded_images, unreadable_features
+from .encoding import (
+    Source,
+    cache_thumbnails,
+    encode_into,
+    hash_images,
+    report_problems,
+    undecoded_images,
+    unreadable_features,
+)
 from .feature_files import collision
 from .matching import encoded_from, features_digest, picture_stores
 from .opening import encoder_settings_of, file_holding, load_regions, open_features
 from .store import HEADER, FeatureStore, Origin
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 
 def extract(
-    source: Any,
+    source: "Paths | Dataset",
     output: StrPath,
     *,
     encoder: str | None = None,
@@ -57,21 +68,24 @@ def extract(
 
     files: dict[str, Any] = {}
     for file in pictures:
-        if files.setdefault(key := file_id(file.name), file) != file:
+        key = file_id(file.name)
+        if files.setdefault(key, file) != file:
             raise collision(key, files[key], file)
     image_encoder = ImageEncoder.from_name(encoder or DEFAULT_ENCODER, grid=grid, image_size=image_size).to(device)
     if Path(output, HEADER).exists():  # a store goes on as it began
         began = FeatureStore(output, mend=True).encoder_settings or {}
         image_encoder = image_encoder.in_half(began.get("half", False), began.get("int8", False))
-    elif encoder is None:
+    else:
         image_encoder = image_encoder.at_its_quickest()
-    logger.info(f"Device: {device}, {(precision := image_encoder.precision)}.")
+    precision = image_encoder.precision
+    logger.info(f"Device: {device}, {precision}.")
     store = FeatureStore.create(output, image_encoder.identity, image_encoder.to_dict(), True, precision)
     hashed = progress(files.items(), "Hashing", "images")
     digests = {key: file_digest(file) for key, file in hashed}
     origins = {key: Origin(digests[key], _path_from(store, file)) for key, file in files.items()}
     digests |= {key: key for key in embedded}
-    origins, files = origins | {key: Origin(key) for key in embedded}, files | embedded
+    origins = origins | {key: Origin(key) for key in embedded}
+    files = files | embedded
     stale = agreed([key for key, origin in origins.items() if _is_stale(store, key, origin, overwrite)])
     broken = cache_thumbnails({digests[key]: file for key, file in files.items()})
     problems = {key: broken[digests[key]] for key in stale if digests[key] in broken}
@@ -80,7 +94,7 @@ def extract(
     return store
 
 
-def _pictures_of(dataset: Any) -> tuple[list[Path], dict[str, Any]]:
+def _pictures_of(dataset: "Dataset") -> tuple[list[Path], dict[str, Source]]:
     """Its files, and its embedded pictures by their digests."""
     if "image" not in dataset.column_names:
         raise InputError(f"The data set has no column 'image'. It has {listing(dataset.column_names)}.")
@@ -99,7 +113,8 @@ def _holds_features(path: Path) -> bool:
 
 def _path_from(store: FeatureStore, file: Path) -> str:
     """Relative, so that the store can move with its pictures and does not tell where they were."""
-    folder, file = store.folder.resolve(), file.parent.resolve() / file.name
+    folder = store.folder.resolve()
+    file = file.parent.resolve() / file.name
     return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()
 
 
@@ -125,7 +140,8 @@ def _leave_out(store: FeatureStore, problems: dict[str, str], skip: bool) -> Non
 
 def _copy_features(regions: Mapping[str, Regions], output: StrPath, skip: bool, overwrite: bool) -> FeatureStore:
     problems = unreadable_features(regions, list(regions)) if skip else {}
-    if not (keys := [key for key in regions if key not in problems]):
+    keys = [key for key in regions if key not in problems]
+    if not keys:
         report_problems(list(problems.values()), False, "")
     store = FeatureStore.create(output, regions[keys[0]].encoder, encoder_settings_of(regions), mend=True)
     _leave_out(store, problems, skip)

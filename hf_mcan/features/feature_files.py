@@ -5,7 +5,7 @@ import pickle
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class _DataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpickle_data(stream: Any) -> Any:
+def unpickle_data(stream: IO[bytes]) -> Any:
     return _DataUnpickler(stream, encoding="latin1").load()  # the encoding reads Python 2's files
 
 

@@ -2,18 +2,21 @@
 
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from ..models.labels import label_key
-from ..questions.examples import load_examples
+from ..models.answers import label_key
+from ..questions.examples import Data, load_examples
 from ..questions.overview import counts_of, picture_keys, what_was_read
 from .joining import DataOptions, QuestionReader
 from .matching import match_features
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 SHOWN = 10
 
 
-def inspect(data: Any, **data_options: Unpack[DataOptions]) -> dict[str, Any]:
+def inspect(data: Data, **data_options: Unpack[DataOptions]) -> dict[str, Any]:
     """Return what `hf-mcan inspect --json` prints. Questions are numbered from 1, in the order of the data.
 
     Rows with one picture, question and set of choices are `repeated` if their answers agree, and else `conflicting`.
@@ -41,7 +44,7 @@ def inspect(data: Any, **data_options: Unpack[DataOptions]) -> dict[str, Any]:
     }
 
 
-def _missing(examples: Any, reader: QuestionReader) -> list[str]:
+def _missing(examples: "Dataset", reader: QuestionReader) -> list[str]:
     ids, paths = (
         examples[name][:] if getattr(examples.features.get(name), "dtype", None) == "string" else [None] * len(examples)
         for name in ("image_id", "image")

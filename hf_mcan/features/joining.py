@@ -7,30 +7,41 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 from ..processing.encoder import ImageEncoder
 from ..processing.question_encoder import QuestionEncoder
 from ..processing.regions import Regions
-from ..questions.examples import load_examples
+from ..questions.examples import Data, load_examples
 from ..questions.overview import what_was_read
 from ..questions.references import References
 from ..questions.splits import FOR_TRAINING, FOR_TUNING, has_answers, labelled, rows_for, rows_of_split
 from ..questions.tabulating import ROLES
-from ..questions.taught import teacher_of
+from ..questions.teacher_labels import teacher_of
 from ..support.errors import InputError
 from ..support.files import Paths
 from ..support.outputs import paths_among
 from ..support.runtime import agreed, logger
 from .cache import cache_for, content_of, hashes_of
 from .copies import copy_groups
-from .encoding import PixelSource, cache_thumbnails, encode_into, hash_images, report_problems, unreadable_features
+from .encoding import (
+    Source,
+    UncachedRegions,
+    cache_thumbnails,
+    encode_into,
+    hash_images,
+    report_problems,
+    unreadable_features,
+)
 from .matching import match_features, picture_stores
 from .opening import load_regions, stores_in
 from .question_states import Asked, encode_with_questions
 from .store import HEADER, FeatureStore, Origin
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 class DataOptions(TypedDict, total=False):
@@ -51,21 +62,18 @@ class DataOptions(TypedDict, total=False):
 class ExamplesRead(NamedTuple):
     """DATA that has been read already, with any rows to score on and what it was read from."""
 
-    examples: Any
-    scored: Any
-    sources: Any
+    examples: "Dataset"
+    scored: "Dataset | None"
+    sources: Data
 
 
 @dataclass
 class Questions:
-    """Columns of examples, whose `image_id` is now a key of `regions`. It is a data set for `Trainer`.
-
-    `regions` is the one source of visual input: stored regions, or pixels for a model that owns its whole encoder.
-    """
+    """Columns of examples, whose `image_id` is now a key of `regions`. It is a data set for `Trainer`."""
 
     columns: dict[str, list]
     regions: Mapping[str, Any]
-    sources: Mapping[str, Any] = field(default_factory=dict)  # the pictures themselves, for a question encoder
+    sources: Mapping[str, Source] = field(default_factory=dict)  # the pictures themselves, for a question encoder
 
     def __len__(self) -> int:
         return len(self.columns["question"])
@@ -112,7 +120,8 @@ class Questions:
     def pictures(self) -> np.ndarray:
         """A 64-bit hash of each question's picture."""
         contents = self.contents()
-        hashes = dict(zip(distinct := list(set(contents)), hashes_of(distinct).tolist(), strict=True))
+        distinct = list(set(contents))
+        hashes = dict(zip(distinct, hashes_of(distinct).tolist(), strict=True))
         return np.array([hashes[one] for one in contents], np.uint64)
 
     def groups(self) -> list[int]:
@@ -134,7 +143,7 @@ class Questions:
         return hashes_of(words) ^ self.pictures
 
 
-def inputs_of(options: DataOptions, *data: Any) -> list[Path]:
+def inputs_of(options: DataOptions, *data: object) -> list[Path]:
     """What no output may overwrite. A folder of feature files may hold other things too."""
     features = [one for one in paths_among(options.get("features")) if one.is_file() or (one / HEADER).exists()]
     return paths_among(*data, options.get("annotations")) + features
@@ -144,12 +153,14 @@ class QuestionReader:
     """Reads DATA with one set of data options. The feature files are opened once, whatever is read."""
 
     def __init__(self, options: DataOptions, width: int | None = None) -> None:
-        if unknown := options.keys() - DataOptions.__annotations__.keys():
+        unknown = options.keys() - DataOptions.__annotations__.keys()
+        if unknown:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
         self.options = options
         self.skip_missing = options.get("skip_missing", False)
         self.features: Mapping[str, Regions] | None = None
-        if isinstance(features := options.get("features"), dict):
+        features = options.get("features")
+        if isinstance(features, dict):
             self.features = {
                 str(key): one if isinstance(one, Regions) else Regions(one) for key, one in features.items()
             }
@@ -165,18 +176,26 @@ class QuestionReader:
         shared = {name: self.options.get(name) for name in names}
         return shared | {"columns": columns}
 
-    def examples(self, data: Any, split: str | None, group_by: str | None = None, with_rows: bool = False) -> Any:
+    def examples(
+        self, data: Data, split: str | None, group_by: str | None = None, with_rows: bool = False
+    ) -> "Dataset":
         examples = load_examples(data, split=split, with_rows=with_rows, **self.reading_options(group_by))
         logger.info(what_was_read(examples))
         return examples
 
     def training_examples(
-        self, data: Any, eval: Any, eval_split: str | None, group_by: str | None = None, purpose: tuple = FOR_TUNING
+        self,
+        data: Data,
+        eval: Data | None,
+        eval_split: str | None,
+        group_by: str | None = None,
+        purpose: tuple = FOR_TUNING,
     ) -> ExamplesRead:
         """Without `eval`, the rows to score on are `data`'s `eval_split` or else its validation rows, if it has any."""
         if isinstance(data, ExamplesRead):
             return data
-        examples = self.examples(data, split := self.options.get("split"), group_by)
+        split = self.options.get("split")
+        examples = self.examples(data, split, group_by)
         training = labelled(examples) if split else rows_for(FOR_TRAINING, examples, eval_split)
         if eval_split:
             scored = labelled(self.examples(data if eval is None else eval, eval_split))
@@ -187,12 +206,16 @@ class QuestionReader:
             scored = labelled(rows_of_split(examples, "validation", data)) if has_own else None
         return ExamplesRead(training, scored, data)
 
-    def join(self, examples: Any, encoder: ImageEncoder | None, reader: QuestionEncoder | None = None) -> Questions:
+    def join(
+        self, examples: "Dataset", encoder: ImageEncoder | None, reader: QuestionEncoder | None = None
+    ) -> Questions:
         """Find or encode every example's regions. A `reader` with the encoder's tower reads the questions too."""
-        columns, sources = _text_columns(examples), {}  # type: ignore[var-annotated]
+        columns = _text_columns(examples)
+        sources: dict[str, Source] = {}
         if self.features is not None:
             keys, problems = self._match(examples, columns, self.features)
-            usable, regions = self._usable(keys, problems), self.features
+            usable = self._usable(keys, problems)
+            regions = self.features
         elif encoder is None:
             raise InputError("This model was trained on ready-made regions and has no image encoder. Pass --features.")
         else:
@@ -202,13 +225,16 @@ class QuestionReader:
                 )
             keys, sources, problems = hash_images(examples, columns.get("image"))
             problems |= cache_thumbnails(sources)
-            usable, asked = self._usable(keys, problems), zip(keys, columns["question"], strict=True)
+            usable = self._usable(keys, problems)
+            asked = zip(keys, columns["question"], strict=True)
             readable = {key: source for key, source in sources.items() if key not in problems}
             regions = encoded(encoder, reader, asked, readable)
         questions = Questions(columns | {"image_id": keys, "row": list(range(len(keys)))}, regions, sources)
         return questions.select(usable) if len(usable) < len(keys) else questions
 
-    def _match(self, examples: Any, columns: dict[str, list], features: Mapping) -> tuple[list[str], dict[str, str]]:
+    def _match(
+        self, examples: "Dataset", columns: dict[str, list], features: Mapping
+    ) -> tuple[list[str], dict[str, str]]:
         digests = nothing = [None] * len(examples)
         if picture_stores(features) and "image" in examples.column_names:
             hashed, at_hand, _ = hash_images(examples, columns.get("image"))
@@ -230,8 +256,8 @@ class QuestionReader:
 
 
 def encoded(encoder: ImageEncoder, reader: QuestionEncoder | None, asked: Asked, sources: dict) -> Mapping[str, Any]:
-    if encoder.gives_pixels:
-        return PixelSource(encoder, sources)
+    if not encoder.is_worth_caching:
+        return UncachedRegions(encoder, sources)
     store = cache_for(encoder.identity, FeatureStore, encoder)
     pending = {key: sources[key] for key in agreed([key for key in sources if key not in store])}
     if reader and reader.has_tower_of(encoder):
@@ -241,20 +267,31 @@ def encoded(encoder: ImageEncoder, reader: QuestionEncoder | None, asked: Asked,
     return store
 
 
-def _text_columns(examples: Any) -> dict[str, list]:
+def _text_columns(examples: "Dataset") -> dict[str, list]:
     """Python lists, in which equal texts are one object: most of VQA v2's 6.5 million answers are repeats."""
     names = [name for name in ROLES if getattr(examples.features.get(name), "dtype", None) == "string"]
     columns: dict[str, list] = {name: [] for name in (*names, "answers")}
     scored = {"answer_scores"} & set(examples.column_names)
-    seen: dict[Any, Any] = {}
+    seen: dict[str, str] = {}
     for batch in examples.select_columns([*columns, *scored]).with_format("arrow").iter(20_000):
         for name in names:
             columns[name] += [seen.setdefault(cell, cell) for cell in batch[name].to_pylist()]
         lists = batch["answers"].combine_chunks()
         coded = lists.flatten().dictionary_encode()
         texts = np.array([seen.setdefault(text, text) for text in coded.dictionary.to_pylist()], object)
-        flat, ends = texts[coded.indices.to_numpy()].tolist(), lists.value_lengths().to_numpy().cumsum().tolist()
+        flat = texts[coded.indices.to_numpy()].tolist()
+        ends = lists.value_lengths().to_numpy().cumsum().tolist()
         scores = batch["answer_scores"].to_pylist() if scored else [None] * len(ends)
         spans = zip([0, *ends], ends, scores, strict=False)
         columns["answers"] += [References.of(flat[start:end], own) for start, end, own in spans]
     return columns | ({"choices": examples["choices"][:]} if "choices" in examples.column_names else {})
+
+
+class Fold(NamedTuple):
+    training: Questions
+    validation: Questions | None
+
+
+def thinned(items: list, most: int) -> list:
+    """At most so many, evenly spaced."""
+    return items[:: -(-len(items) // most)]

@@ -31,7 +31,8 @@ def match_features(pictures: Sequence[Picture], features: Mapping[str, Regions])
     by_number: dict[str, list[str]] = {}
     for key in features:
         by_number.setdefault(unpadded(key), []).append(key)
-    keys, problems = {}, {}
+    keys = {}
+    problems = {}
     ids: dict[str, str] = {}
     owners: dict[str, str | None] = {}
     for picture in dict.fromkeys(pictures):
@@ -59,7 +60,7 @@ def match_features(pictures: Sequence[Picture], features: Mapping[str, Regions])
 
 def _check_not_another_picture(features: Mapping[str, Regions], key: str, picture: str) -> None:
     for store in picture_stores(features):
-        # A store that an earlier release copied holds the features' digests, which say nothing of the pictures.
+        # A digest of the features themselves says nothing of the picture.
         if key in store and store.entries[key].digest not in (None, features_digest(store[key])):
             raise InputError(
                 f"{picture} is not the picture whose features are {key!r} in {store.folder}: "

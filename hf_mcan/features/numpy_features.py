@@ -28,7 +28,8 @@ class NumpyFeatures(FeatureFile):
         self.width = width
         for file in files:
             if not file.name.endswith(INFO):
-                if (key := file_id(file.name)) in self.places:
+                key = file_id(file.name)
+                if key in self.places:
                     raise collision(key, self.places[key][0], file)
                 self.places[key] = (file.absolute(),)
 
@@ -36,7 +37,8 @@ class NumpyFeatures(FeatureFile):
         [file] = place
         is_archive = file.suffix.lower() == ".npz"
         fields = _read_archive(file) if is_archive else _read_npy(file)
-        features, boxes = _first(fields, FEATURE_KEYS), _first(fields, BOX_KEYS)
+        features = _first(fields, FEATURE_KEYS)
+        boxes = _first(fields, BOX_KEYS)
         if features is None:
             raise ValueError(f"it has none of the keys {', '.join(FEATURE_KEYS)}")
         if features.ndim > 2 and len(features) == 1:

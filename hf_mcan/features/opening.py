@@ -31,7 +31,8 @@ def load_regions(paths: Paths, *, width: int | None = None, skip_broken: bool = 
     """
     parts = []
     for path in as_paths(paths):
-        if not (found := open_features(path, width, skip_broken)):
+        found = open_features(path, width, skip_broken)
+        if not found:
             problem = "holds no features that can be read" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Features are a store, .npz, .npy, .tsv or HDF5 files.")
         parts += [(path, part) for part in found]
@@ -39,10 +40,12 @@ def load_regions(paths: Paths, *, width: int | None = None, skip_broken: bool = 
         return parts[0][1]
     owners: dict[str, Path] = {}
     for path, part in parts:
-        if shared := owners.keys() & part.keys():
+        shared = owners.keys() & part.keys()
+        if shared:
             raise collision(min(shared), owners[min(shared)], path)
         owners |= dict.fromkeys(part, path)
-    if len(identities := {getattr(part, "identity", None) or "feature files" for _, part in parts}) > 1:
+    identities = {getattr(part, "identity", None) or "feature files" for _, part in parts}
+    if len(identities) > 1:
         raise InputError(f"The features come from different encoders: {' and '.join(sorted(identities))}.")
     return ChainMap(*(part for _, part in parts))
 
@@ -52,7 +55,8 @@ def open_features(path: Path, width: int | None = None, skip_broken: bool = Fals
     if (path / HEADER).is_file():
         return [FeatureStore(path)]
     if path.is_dir():
-        files, arrays = sorted(path.iterdir()), list(files_in(path, NUMPY_SUFFIXES))
+        files = sorted(path.iterdir())
+        arrays = list(files_in(path, NUMPY_SUFFIXES))
     else:
         numbered = re.compile(re.escape(path.name) + r"(\.\d+)?")
         files = sorted(file for file in path.parent.glob("*") if numbered.fullmatch(file.name))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby, islice
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +13,7 @@ from ..processing.question_encoder import BATCH_SIZE, QuestionEncoder
 from ..processing.regions import Regions
 from ..support.errors import InputError
 from .cache import cache_for, fill
-from .encoding import READERS, pixels_of
+from .encoding import READERS, Source, pixels_of
 from .store import ArrayStore, FeatureStore, Origin
 
 UNSAVED_STATES = 4096
@@ -30,7 +29,7 @@ def states_identity(reader: QuestionEncoder) -> str:
     return f"question states by {reader.identity}"
 
 
-def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Any]) -> ArrayStore:
+def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Source]) -> ArrayStore:
     """By `state_key`."""
     store = cache_for(states_identity(reader), ArrayStore, reader)
     pending = _by_picture(one for one in asked if state_key(*one) not in store)
@@ -48,7 +47,7 @@ def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str,
 
 
 def encode_with_questions(
-    store: FeatureStore, encoder: ImageEncoder, reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Any]
+    store: FeatureStore, encoder: ImageEncoder, reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Source]
 ) -> None:
     """Encode `sources` with the reader's tower, and read their questions while each picture's patches are at hand.
 
@@ -78,7 +77,7 @@ def _by_picture(asked: Asked) -> dict[str, list[str]]:
 
 
 def _read(
-    reader: QuestionEncoder, asked: dict[str, list[str]], sources: Mapping[str, Any]
+    reader: QuestionEncoder, asked: dict[str, list[str]], sources: Mapping[str, Source]
 ) -> Iterator[tuple[Tensor, dict[str, np.ndarray]]]:
     """Each encoded picture, and its questions' states by `state_key`."""
     with ThreadPoolExecutor(READERS) as pool:

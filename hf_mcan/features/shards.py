@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     digest: str | None
     path: str | None = None
     whole: int | None = None
-    checksum: int | None = None  # earlier releases saved none
+    checksum: int | None = None  # a shard need not have them
 
 
 def checksum_of(features: np.ndarray, boxes: np.ndarray) -> int:

@@ -9,10 +9,11 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ..formats.processors import upgraded_encoder
 from ..processing.regions import Regions
 from ..support.errors import InputError, reading
 from ..support.files import StrPath, read_json, write_json
@@ -40,7 +41,8 @@ class Store(Mapping[str, Item]):
     """A lazy mapping. With `mend`, for a writer that can make its items again, whatever is damaged is removed."""
 
     def __init__(self, folder: StrPath, mend: bool = False) -> None:
-        self.folder, self.mend = Path(folder).absolute(), mend
+        self.folder = Path(folder).absolute()
+        self.mend = mend
         with reading(self.folder / HEADER):
             header = read_json(self.folder / HEADER)
             if header["format_version"] > FORMAT_VERSION:
@@ -49,7 +51,7 @@ class Store(Mapping[str, Item]):
                     f"{FORMAT_VERSION}. Upgrade hf_mcan."
                 )
             self.identity: str | None = header["identity"]
-            self.encoder_settings: dict | None = header["encoder"]
+            self.encoder_settings: dict | None = upgraded_encoder(header["encoder"])
             self.precision: str | None = header.get("precision")
         self.entries: dict[str, Entry] = {}
         self.refresh()
@@ -108,16 +110,11 @@ class Store(Mapping[str, Item]):
         return self.identity is not None
 
     def _name(self, key: str) -> str:
-        """What a new shard lists the key as."""
+        """What a shard lists the key as."""
         return key
 
-    def _listed(self, key: str) -> str:
-        """A shard of an earlier release lists the key itself."""
-        name = self._name(key)
-        return name if name in self.entries else key
-
     def _read(self, key: str) -> Regions:
-        entry = self.entries[self._listed(key)]
+        entry = self.entries[self._name(key)]
         features, boxes = shards.rows_of(entry)
         if not shards.is_sound(entry, features, boxes, self._is_encoded):
             shards.mark_unchecked(Path(entry.shard))
@@ -126,10 +123,11 @@ class Store(Mapping[str, Item]):
         grid = (entry.grid[0], entry.grid[1]) if entry.grid else None
         if not len(features):
             return Regions(features, boxes, grid, self.identity)
-        return Regions(features, boxes if entry.has_boxes else None, grid, self.identity, entry.whole)
+        own_boxes = boxes if entry.has_boxes else None
+        return Regions(features, own_boxes, grid, self.identity, entry.whole, digest=entry.digest)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._listed(key) in self.entries
+        return isinstance(key, str) and self._name(key) in self.entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -139,8 +137,10 @@ class Store(Mapping[str, Item]):
 
     def add(self, items: Iterable[tuple[str, Item, Origin | None]]) -> None:
         """Write the items under their keys, a shard at a time."""
-        width = self._read(next(iter(self))).features.shape[1] if self else None
-        pending, size, started = [], 0, time.monotonic()
+        width = shards.rows_of(next(iter(self.entries.values())))[0].shape[1] if self else None
+        pending = []
+        size = 0
+        started = time.monotonic()
         for key, item, origin in items:
             regions = item if isinstance(item, Regions) else Regions(np.asarray(item))
             with np.errstate(over="ignore"):
@@ -154,14 +154,16 @@ class Store(Mapping[str, Item]):
             size += rows.nbytes
             if size > SHARD_BYTES or time.monotonic() - started > SHARD_SECONDS:
                 self._write_shard(pending)
-                pending, size, started = [], 0, time.monotonic()
+                pending = []
+                size = 0
+                started = time.monotonic()
         if pending:
             self._write_shard(pending)
         self.refresh()
 
     def remove(self, keys: Collection[str]) -> None:
         """Only the shards' lists change, so no row moves under another reader."""
-        names = {*keys, *map(self._name, keys)}
+        names = set(map(self._name, keys))
         for file in self._shards():
             entries = self._entries_in(file)
             if entries.keys() & names:
@@ -171,10 +173,12 @@ class Store(Mapping[str, Item]):
     def _write_shard(self, items: list[tuple[str, Regions, Origin]]) -> None:
         features = np.concatenate([one.features for _, one, _ in items])
         boxes = np.zeros((len(features), 4), np.float32)
-        entries, start = {}, 0
+        entries = {}
+        start = 0
         for key, one, origin in items:
             stop = start + len(one.features)
-            if has_boxes := one.boxes is not None:
+            has_boxes = one.boxes is not None
+            if has_boxes:
                 boxes[start:stop] = one.boxes
             grid = list(one.grid) if one.grid else None
             checksum = shards.checksum_of(features[start:stop], boxes[start:stop])
@@ -183,7 +187,7 @@ class Store(Mapping[str, Item]):
         shards.write(self.folder, np.ascontiguousarray(features), boxes, entries, like=self.folder / HEADER)
 
 
-def write_header(folder: Path, identity: str | None, **facts: Any) -> None:
+def write_header(folder: Path, identity: str | None, **facts: object) -> None:
     write_json(folder / HEADER, {"format_version": FORMAT_VERSION, "identity": identity, "encoder": None} | facts)
 
 

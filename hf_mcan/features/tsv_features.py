@@ -25,7 +25,8 @@ class TSVFeatures(FeatureFile):
         for file in files:
             self._index(file.absolute(), broken)
         # The official files repeat their damaged rows, and then the whole copy serves.
-        if lost := [problem for key, problem in broken.items() if key not in self.places]:
+        lost = [problem for key, problem in broken.items() if key not in self.places]
+        if lost:
             if not skip_broken or not self.places:
                 raise InputError(f"Damaged rows: {listing(lost)}. Pass --skip-missing to go on without those images.")
             logger.warning(f"Skipping damaged rows: {listing(lost)}")
@@ -74,7 +75,9 @@ def _split(line: bytes) -> tuple[tuple[int, int], int, bytes, bytes]:
     cells = line.rstrip().split(b"\t")  # the csv module refuses cells this long
     if len(cells) not in (6, 10):
         raise ValueError(f"{len(cells)} columns, where a feature file has 6 or 10")
-    first, second, count = int(cells[1]), int(cells[2]), int(cells[-3])
+    first = int(cells[1])
+    second = int(cells[2])
+    count = int(cells[-3])
     if not 0 < count <= MAX_REGIONS:
         raise ValueError(f"{count:,} boxes, where the limit is 1 to {MAX_REGIONS:,}")
     # Python 3 ports of the extractor write b'...'.

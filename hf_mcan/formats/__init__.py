@@ -1,1 +1,1 @@
-"""What earlier releases stored, turned into today's form. A model's own upgrade travels with it, in `models/`."""
+"""What earlier releases stored, turned into today's form. The rest of the package knows one format."""

@@ -9,10 +9,10 @@ from xml.dom import minidom
 from zipfile import ZipFile
 
 from ..questions.cells import as_text
-from ..questions.decoding import codec_of, encoded, read_text
-from ..questions.source import Source
-from ..questions.tables import Row, names_in, open_csv
-from ..questions.workbooks import open_workbook
+from ..questions.readers.decoding import codec_of, encoded, read_text
+from ..questions.readers.source import Source
+from ..questions.readers.tables import Row, names_in, open_csv
+from ..questions.readers.workbooks import open_workbook
 from ..support.errors import InputError, need
 from ..support.escaping import spreadsheet_cell
 from ..support.table_files import flat
@@ -26,7 +26,8 @@ def _placed(header: list[str], rows: list[Row], edits: Edits, added: list[dict])
     edits = edits | dict(enumerate(added, last + 1))
     new = {name: name for cells in edits.values() for name in cells if name not in header}
     edits |= {line: new for line, cells in rows if new and names_in(cells) == header}
-    place = (names := [*header, *new]).index
+    names = [*header, *new]
+    place = names.index
     return {line: {place(name): flat(row[name]) or "" for name in row} for line, row in edits.items()}, len(names)
 
 
@@ -36,14 +37,13 @@ def _write_like(source: Source, draft: Path, text: str) -> None:
 
 def _edit_csv(source: Source, draft: Path, edits: Edits, added: list[dict]) -> None:
     separator, header, found = open_csv(source.path, source.columns, source.encoding)
-    placed, width = _placed(header, rows := list(found), edits, added)
+    rows = list(found)
+    placed, width = _placed(header, rows, edits, added)
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", read_text(source.path, source.encoding))
     starts = [line - 1 for line, _ in rows]
     texts = {start + 1: "".join(lines[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)}
-    top, ending = (
-        next(line for line, cells in rows if names_in(cells) == header),
-        lines[0][len(lines[0].rstrip("\r\n")) :],
-    )
+    top = next(line for line, cells in rows if names_in(cells) == header)
+    ending = lines[0][len(lines[0].rstrip("\r\n")) :]
     cell = re.compile(rf'( *"(?:[^"]|"")*"|[^{separator}]*)[{separator}]')
 
     def quoted(text: str) -> str:
@@ -62,7 +62,8 @@ def _edit_workbook(source: Source, draft: Path, edits: Edits, added: list[dict])
     """In the sheet's XML, since openpyxl would drop charts, pictures and the values of formulas."""
     file = source.path
     part, header, found = open_workbook(file, source.columns)
-    letters, illegal = need("openpyxl.utils", "excel"), need("openpyxl.cell.cell", "excel").ILLEGAL_CHARACTERS_RE
+    letters = need("openpyxl.utils", "excel")
+    illegal = need("openpyxl.cell.cell", "excel").ILLEGAL_CHARACTERS_RE
     with ZipFile(file) as old, ZipFile(draft, "w") as new:
         sheet: Any = minidom.parseString(old.read(part))
         [data] = sheet.getElementsByTagNameNS("*", "sheetData")
@@ -119,7 +120,8 @@ def _edit_parquet(source: Source, draft: Path, edits: Edits, added: list[dict]) 
     written = {name: cell for cells in [*edits.values(), *added] for name, cell in cells.items()}
     arrays = {}
     for name in dict.fromkeys([*old.column_names, *written]):
-        cells, is_text = [record.get(name) for record in records], isinstance(written.get(name), str)
+        cells = [record.get(name) for record in records]
+        is_text = isinstance(written.get(name), str)
         kind = None if name in written else old.schema.field(name).type
         arrays[name] = pyarrow.array(
             [one if isinstance(one, str) or not is_text else as_text(one) for one in cells], kind

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
 
 from ..features.cache import file_digest
 from ..features.encoding import report_problems, unreadable
@@ -19,11 +19,11 @@ from ..processing.pictures import read_picture
 from ..processing.question_encoder import BLIP_VQA
 from ..questions.asking import asked_of
 from ..questions.cells import SPREADSHEET_ERRORS
-from ..questions.decoding import encoded
 from ..questions.examples import load_examples
 from ..questions.overview import what_was_read
+from ..questions.readers.decoding import encoded
 from ..questions.rewriting import as_records
-from ..questions.taught import MODEL, taught_cells
+from ..questions.teacher_labels import MODEL, taught_cells
 from ..saving.history import public_names
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, reading
@@ -37,7 +37,7 @@ from .table import Table, held
 from .teacher import Answers, Asked, Teacher
 
 # Whether a config is of that kind, and its teacher. The first that fits is taken.
-TEACHERS: list[tuple[Callable[[Any], bool], Callable[[str, torch.device], Teacher]]] = [
+TEACHERS: list[tuple[Callable[[PreTrainedConfig], bool], Callable[[str, torch.device], Teacher]]] = [
     (lambda config: isinstance(config, VQAConfig), OwnTeacher),
     (lambda config: config.model_type == "blip", BlipTeacher),
     (lambda config: type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, ChatTeacher),
@@ -71,7 +71,8 @@ def label(
         server: The address of a server with the OpenAI chat protocol, to which the pictures are then sent.
         encoding: The code page of the table and of `output`, if they are not in UTF-8.
     """
-    output, device = Path(output), choose_device(device)
+    output = Path(output)
+    device = choose_device(device)
     if server and not teacher:
         raise InputError("Name the server's model with --teacher.")
     check_table_name(output)
@@ -84,7 +85,8 @@ def label(
     name = str(teacher or BLIP_VQA)
     journal = Journal(output.with_name(f".{output.name}.answers{PARTIAL}"), name if server else public_names(name)[0])
     with held(output):
-        old = table.rows if (table := _opened(output, encoding)) else []
+        table = _opened(output, encoding)
+        old = table.rows if table else []
         known = {_key(row, output) for row in old}
         new = [_with_marks(row) for row in as_records(examples, output) if _key(row, output) not in known]
         pending: dict[str, list[Asked]] = {}
@@ -113,7 +115,8 @@ def label(
 def _local_teacher(name: str, device: torch.device) -> Teacher:
     with reading(f"the teacher {name}"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if not (make := next((make for fits, make in TEACHERS if fits(config)), None)):
+    make = next((make for fits, make in TEACHERS if fits(config)), None)
+    if not make:
         raise InputError(
             f"{name} is a {config.model_type} model. A teacher is BLIP-VQA, an image-text-to-text model or one of ours."
         )
@@ -141,7 +144,9 @@ class Journal:
     """Each answer, on disk as soon as it is given. It outlives a kill, and goes once the table is written."""
 
     def __init__(self, file: Path, teacher: str) -> None:
-        self.file, self.teacher, self.lock = file, teacher, threading.Lock()
+        self.file = file
+        self.teacher = teacher
+        self.lock = threading.Lock()
         self.answers: dict[str, Answers] = {}
         self.digests: dict[str, str] = {}  # of the pictures that this run has reached
         for line in file.read_text(encoding="ascii").splitlines() if file.exists() else []:
@@ -157,10 +162,8 @@ class Journal:
             self.answers[key] = answers
 
     def cells(self, picture: str, asked: Asked) -> dict[str, Any]:
-        if (
-            not (answers := self.answers.get(self._key(picture, asked)))
-            or (best := next(iter(answers))) in SPREADSHEET_ERRORS
-        ):
+        answers = self.answers.get(self._key(picture, asked))
+        if not answers or (best := next(iter(answers))) in SPREADSHEET_ERRORS:
             return {}
         return taught_cells(answers, self.teacher) | {"score": None if answers[best] is None else str(answers[best])}
 
@@ -173,7 +176,8 @@ def _teach(teacher: Teacher, pending: dict[str, list[Asked]], journal: Journal) 
             return
         try:
             journal.digests[picture] = file_digest(picture)
-            if asked := [one for one in pending[picture] if not journal.cells(picture, one)]:
+            asked = [one for one in pending[picture] if not journal.cells(picture, one)]
+            if asked:
                 for one, answers in zip(asked, teacher.answer(read_picture(picture), asked), strict=True):
                     journal.add(picture, one, answers)
         except Exception:

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor
+from transformers import AutoProcessor, BatchFeature, Cache
 
-from ..answering.answerer import Answerer
+from ..answering.predictor import Predictor
 from ..models.pipeline import VQAPipeline
 from ..processing.encoder import has_quick_bf16
 from ..processing.grounder import Grounder
@@ -35,8 +35,8 @@ UNLIKELY = 0.05
 
 class OwnTeacher(Teacher):
     def __init__(self, name: str, device: torch.device) -> None:
-        answerer = Answerer.load(name, device)
-        self.vqa = VQAPipeline(model=answerer.model, processor=answerer.processor, device=device)
+        predictor = Predictor.load(name, device)
+        self.vqa = VQAPipeline(model=predictor.model, processor=predictor.processor, device=device)
 
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
         ranked = self.vqa([{"image": picture} | one._asdict() for one in asked], top_k=CANDIDATES)
@@ -65,14 +65,15 @@ class BlipTeacher(Teacher):
                 found[row] = dict(zip(one.choices, scores.tolist(), strict=True))
         return [best_of(found[row], one.choices) for row, one in enumerate(asked)]
 
-    def _written(self, states: list[Any], rows: list[int]) -> dict[int, dict[str, float]]:
+    def _written(self, states: list[np.ndarray], rows: list[int]) -> dict[int, dict[str, float]]:
         """Follow each question's likely first tokens greedily."""
         found: dict[int, dict[str, float]] = {row: {} for row in rows}
         paths: list[tuple[int, list[int], float]] = [(row, [], 1.0) for row in rows]
         while paths:
             context = self.grounder.padded([states[path[0]] for path in paths])
             tokens = context[1].new_tensor([[self.blip.start, *path[1]] for path in paths])
-            causal = tokens.new_ones(1, length := tokens.shape[1], length).tril()
+            length = tokens.shape[1]
+            causal = tokens.new_ones(1, length, length).tril()
             following = self.blip.decoder(*context)(tokens, causal[:, -1].cumsum(1) - 1, causal)[:, -1]
             best = following.exp().topk(CANDIDATES if length == 1 else 1)
             longer = []
@@ -103,7 +104,7 @@ class ChatTeacher(Teacher):
         ends = self.model.generation_config.eos_token_id
         self.ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
-    def _inputs(self, picture: Image.Image, text: str) -> Any:
+    def _inputs(self, picture: Image.Image, text: str) -> BatchFeature:
         for token in self.tokenizer.get_added_vocab():  # in a question, a control token is only text
             text = text.replace(token, token.strip("<>|")) if token.startswith("<") else text
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
@@ -121,11 +122,14 @@ class ChatTeacher(Teacher):
         start = {
             name: value[:, :shared] if value.shape == first.input_ids.shape else value for name, value in first.items()
         }
-        seen, answers = self.model(**start, use_cache=True).past_key_values, []
+        seen = self.model(**start, use_cache=True).past_key_values
+        answers = []
         for one, ids in zip(asked, prompts, strict=True):
-            scores = self._step(ids[shared:], cache := copy.deepcopy(seen))[-1]
+            cache = copy.deepcopy(seen)
+            scores = self._step(ids[shared:], cache)[-1]
             # The template may open a thought, or the model may, with a mark of one or more tokens.
-            is_thinking = bool(THOUGHT.search(tail := self.tokenizer.decode(ids[-6:]))) and not THOUGHT_END.search(tail)
+            tail = self.tokenizer.decode(ids[-6:])
+            is_thinking = bool(THOUGHT.search(tail)) and not THOUGHT_END.search(tail)
             may_think = is_thinking or self.tokenizer.decode(scores.argmax()).lstrip().startswith(("<", "◁", "[THINK"))
             if one.choices and not may_think:
                 answers.append(best_of(self._ranked(scores, cache, one.choices), one.choices))
@@ -133,26 +137,30 @@ class ChatTeacher(Teacher):
                 answers.append(self._written(scores, cache, one.choices, is_thinking))
         return answers
 
-    def _step(self, ids: list[int], cache: Any) -> Tensor:
+    def _step(self, ids: list[int], cache: Cache) -> Tensor:
         """The log-probabilities after each token."""
         input_ids = torch.tensor([ids], device=self.model.device)
         return self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
 
-    def _written(self, scores: Tensor, cache: Any, choices: Sequence[str] | None, is_thinking: bool) -> Answers:
+    def _written(self, scores: Tensor, cache: Cache, choices: Sequence[str] | None, is_thinking: bool) -> Answers:
         """Decode greedily. A reply that does not end is no answer."""
         ids: list[int] = []
         total = 0.0
         while (token := int(scores.argmax())) not in self.ends:
-            ids, total = [*ids, token], total + float(scores[token])
-            is_thinking |= bool(THOUGHT.search(tail := self.tokenizer.decode(ids[-6:])))
+            ids = [*ids, token]
+            total = total + float(scores[token])
+            tail = self.tokenizer.decode(ids[-6:])
+            is_thinking |= bool(THOUGHT.search(tail))
             if is_thinking and THOUGHT_END.search(tail):
-                ids, total, is_thinking = [], 0.0, False
+                ids = []
+                total = 0.0
+                is_thinking = False
             if len(ids) > (MOST_TOKENS if is_thinking else LONGEST_REPLY):
                 return {}
             scores = self._step([token], cache)[-1]
         return {} if is_thinking else read_reply(self.tokenizer.decode(ids, skip_special_tokens=True), choices, total)
 
-    def _ranked(self, scores: Tensor, cache: Any, choices: Sequence[str]) -> dict[str, float]:
+    def _ranked(self, scores: Tensor, cache: Cache, choices: Sequence[str]) -> dict[str, float]:
         def likelihood(text: str) -> Tensor:
             first, *rest = ids = self.tokenizer(text, add_special_tokens=False).input_ids
             later = self._step(ids[:-1], copy.deepcopy(cache))[range(len(rest)), rest].sum() if rest else 0

@@ -3,9 +3,9 @@
 import random
 from itertools import zip_longest
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..questions.cells import as_answers
-from ..questions.taught import SAMPLE
+from ..questions.teacher_labels import SAMPLE
 
 SAMPLE_SHARE = 0.1
 MOST_SAMPLED = 200

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from itertools import chain
 
 from ..features.cache import digest_of
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..processing.pictures import read_picture
 from ..questions.cells import SPREADSHEET_ERRORS
-from ..questions.taught import PERSON, SAMPLE, answer_cell, teacher_of
+from ..questions.teacher_labels import PERSON, SAMPLE, answer_cell, teacher_of
 from ..support.errors import InputError
 from ..support.files import as_paths
 from ..support.jpeg import as_jpeg
@@ -20,7 +20,8 @@ from .review_order import review_order, scoring_sample, teacher_answers, teacher
 from .saved_answers import SavedAnswers
 from .table import Table
 
-CHECKED, SKIPPED = "checked", "skipped"  # in `review`, beside SAMPLE
+CHECKED = "checked"  # these two go in the column `review`, beside SAMPLE
+SKIPPED = "skipped"
 LONGEST_ANSWER = 500
 SUGGESTIONS = 9
 TYPED = re.compile(f"[^\0-\x1f\ud800-\udfff]{{1,{LONGEST_ANSWER}}}")

@@ -16,7 +16,8 @@ from ..support.runtime import logger
 from .teacher import MOST_TOKENS, Answers, Asked, Teacher, chat_prompt, final_part, read_reply
 
 LARGEST_SIDE = 1024
-RETRIES, TIMEOUT_SECONDS = 6, 300
+RETRIES = 6
+TIMEOUT_SECONDS = 300
 ABOUT_ONE_REQUEST = (400, 413, 422)
 RENAMED = {"max_tokens": "max_completion_tokens"}
 PATIENCE = 8  # questions in a row with no answer
@@ -30,7 +31,9 @@ class ServerTeacher(Teacher):
     def __init__(self, name: str, server: str) -> None:
         if not re.match(r"https?://", server):
             raise InputError(f"--server is an address such as http://localhost:8000/v1, not {server!r}.")
-        self.openai, self.model, self.server = need("openai", "label"), name, server
+        self.openai = need("openai", "label")
+        self.model = name
+        self.server = server
         key = os.environ.get("OPENAI_API_KEY") or "none"
         self.client = self.openai.OpenAI(base_url=server, api_key=key, max_retries=RETRIES, timeout=TIMEOUT_SECONDS)
         self.parameters: dict[str, Any] = {"logprobs": True, "temperature": 0, "max_tokens": MOST_TOKENS}
@@ -62,10 +65,12 @@ class ServerTeacher(Teacher):
             while True:
                 try:
                     reply = self.client.chat.completions.create(model=self.model, messages=messages, **parameters)
-                    self.parameters, self.turn = parameters, nullcontext()
+                    self.parameters = parameters
+                    self.turn = nullcontext()
                     return _read(reply, asked.choices)
                 except self.openai.OpenAIError as error:
-                    status, said = getattr(error, "status_code", None), str(error)
+                    status = getattr(error, "status_code", None)
+                    said = str(error)
                     name = next((name for name in parameters if name in said.lower()), None)
                     if name and status in (*ABOUT_ONE_REQUEST, 403):
                         renamed = {RENAMED[name]: parameters[name]} if name in RENAMED else {}
@@ -77,7 +82,8 @@ class ServerTeacher(Teacher):
 
 
 def _read(reply: Any, choices: Sequence[str] | None) -> tuple[Answers, str]:
-    if not (best := next(iter(getattr(reply, "choices", None) or []), None)) or not best.message:
+    best = next(iter(getattr(reply, "choices", None) or []), None)
+    if not best or not best.message:
         return {}, str(reply)[:300]
     text = best.message.content or ""
     text = text if isinstance(text, str) else "".join(part.get("text", "") for part in text)

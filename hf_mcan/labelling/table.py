@@ -6,13 +6,13 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..questions.cells import as_answers
 from ..questions.choices import KEYS
 from ..questions.columns import Columns
 from ..questions.examples import load_examples
-from ..questions.layouts import LAYOUTS
-from ..questions.source import Source
+from ..questions.readers.layouts import LAYOUTS
+from ..questions.readers.source import Source
 from ..questions.tabulating import tabulate
 from ..support.errors import InputError, reading
 from ..support.files import Paths, uncompressed, whole_file
@@ -26,7 +26,9 @@ class Table:
     def __init__(
         self, file: Path, images: Paths = None, columns: Mapping[str, str] | None = None, encoding: str | None = None
     ) -> None:
-        self.file, self.images, self.columns = file, images, Columns(columns)
+        self.file = file
+        self.images = images
+        self.columns = Columns(columns)
         self.encoding = encoding
         self.content: bytes | None = None
         self.refresh()
@@ -38,7 +40,8 @@ class Table:
             return False
         self.content = None
         examples = load_examples(self.file, images=self.images, columns=self.columns.chosen, encoding=self.encoding)
-        self.layout, kind = examples.info.builder_name, getattr(examples.features.get("image"), "dtype", None)
+        self.layout = examples.info.builder_name
+        kind = getattr(examples.features.get("image"), "dtype", None)
         if self.file != uncompressed(self.file):
             raise InputError(f"{self.file} is changed in place, so unpack it first.")
         if self.layout not in EDITORS or kind != "string" or self._read(self.file) != examples["answer"][:]:
@@ -77,7 +80,8 @@ class Table:
 
     def save(self, changes: dict[int, dict[str, Any]], added: Sequence[dict[str, Any]] = ()) -> None:
         """Write cells, by row and role, and append rows. The file is replaced only if it then reads as intended."""
-        if not (changes := {row: cells for row, cells in changes.items() if cells}) and not added:
+        changes = {row: cells for row, cells in changes.items() if cells}
+        if not changes and not added:
             return
         names = {role: found[0] for role, found in self.columns.match([*self.header, "labelled_by"]).items()}
 
@@ -88,7 +92,8 @@ class Table:
 
         edits = {self.source.rows[row]: named(cells, self.rows[row]) for row, cells in changes.items()}
         meant = [_meant(changes.get(number, {}), row["answer"]) for number, row in enumerate(self.rows)]
-        before, self.content = self.content, None  # so that `refresh` recovers from a failure
+        before = self.content
+        self.content = None  # so that `refresh` recovers from a failure
         with whole_file(self.file, like=self.file) as draft:
             with reading(self.file):
                 source = Source(self.file, self.columns, encoding=self.encoding)
@@ -105,7 +110,8 @@ class Table:
 
     def _keyed(self, cells: dict[str, Any], choices: list) -> dict[str, Any]:
         """Name the choice as the table does. Beside a column for a teacher's answers, that is always by its text."""
-        if (kind := self.source.choice_key or "text") == "text":
+        kind = self.source.choice_key or "text"
+        if kind == "text":
             return cells if "teacher_answers" in self.source.roles else {"teacher_answers": None} | cells
         keys = {KEYS[kind](key, choices): key for key in (*ascii_uppercase, *map(str, range(len(choices) + 1)))}
         return cells | {"answer": keys.get(KEYS["text"](_meant(cells, None), choices))}
@@ -117,6 +123,7 @@ def _meant(cells: dict[str, Any], old: str | None) -> str:
 
 def held(file: Path) -> AbstractContextManager:
     """Keep a table from our other runs."""
-    (real := file.resolve()).parent.mkdir(parents=True, exist_ok=True)
+    real = file.resolve()
+    real.parent.mkdir(parents=True, exist_ok=True)
     refusal = f"Another run is labelling or reviewing {file}. Wait for it, or stop it."
     return locked(real.with_name(f".{real.name}{LOCK}"), refusal)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..questions.answers import NUMBERS
 
 KEPT_ANSWERS = 3
-MOST_TOKENS, MOST_WORDS = 8192, 12  # of a reply with its thoughts; of an open answer
+MOST_TOKENS = 8192  # of a reply with its thoughts
+MOST_WORDS = 12  # of an open answer
 THOUGHT, THOUGHT_END = (re.compile(rf"[<◁\[]{slash}(?:think|thinking|thought)[>▷\]]", re.I) for slash in ("", "/"))
 _MARKUP = re.compile(r"</?answer>|<\|\w+\|>|\*\*")
 _LEAD = re.compile(r"\A.*^(?:the )?(?:final )?answer(?: is:?|:)\s", re.I | re.M | re.S)
@@ -73,7 +74,8 @@ def final_part(reply: str) -> str:
 def read_reply(reply: str, choices: Sequence[str] | None, log_probability: float | None) -> Answers:
     """The answer in a chat model's finished reply. "Red." is "red", "MRI" stays, and a thought or a refusal is none."""
     text = _LEAD.sub("", _MARKUP.sub("", final_part(reply))).strip().partition("\n")[0].strip(' *"\r').removesuffix(".")
-    if exact := [one for one in choices or () if label_key(one.removesuffix(".")) == label_key(text)]:
+    exact = [one for one in choices or () if label_key(one.removesuffix(".")) == label_key(text)]
+    if exact:
         text = exact[0]
     elif THOUGHT.search(final_part(reply)) or _REFUSAL.search(text) or text.endswith(":"):
         text = ""

@@ -8,20 +8,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoProcessor
+from transformers import AutoProcessor, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, can_return_tuple
 
-from .answer_rows import AnswerRows, TextRows, VectorsOf, rows_for
-from .answer_text import NEED_TEXT_TOWER, AnswerText, cells_of, whole_image_of
-from .choices import NOT_OFFERED, best_answers
-from .configuration_vqa import VQAConfig
-from .ensemble import Mix, Probe, log_odds, mixed, unmix
-from .labels import label_key
+from .answers import NOT_OFFERED, Answer, AnswerRows, TextRows, VectorsOf, best_answers, label_key, rows_for
+from .configuration_vqa import NEED_TEXT_TOWER, VQAConfig
 from .layers import WeightNormLinear, add_outputs, with_rows
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput, VQAOutput
-from .pretrained_vqa import VQAPreTrainedModel
-from .refusals import ModelInputError
+from .modeling_vqa import VQAModel, VQAOutput, VQAPreTrainedModel
+from .parts import ModelInputError, part
 
 IGNORED_LABEL = -100
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -37,18 +31,18 @@ class VQAForAnswering(VQAPreTrainedModel):
     base_class: ClassVar[type[VQAModel]]
     classifier_class: ClassVar[type[nn.Module]] = nn.Linear
     accepts_loss_kwargs = True
-    adapters_processor: Any = None  # `pipeline` would take the base model's
+    adapters_processor: ProcessorMixin | None = None  # `pipeline` would take the base model's
 
     def __init__(self, config: VQAConfig) -> None:
         super().__init__(config)
         self.model = self.base_class(config)
-        self._no_split_modules = [self.base_class.__name__, AnswerText.__name__]  # their layers share `Rows` and ids
+        self._no_split_modules = [self.base_class.__name__, "AnswerText"]  # their layers share `Rows` and ids
         self.classifier: Any = self.classifier_class(self.model.output_size, config.num_labels)
         self.text_rows = TextRows() if config.text_rows else None
-        reads_answers = config.answer_vectors or config.answer_mentions or (config.answer_prior and not config.blind)
-        self.answer_text = AnswerText(config, self.model.output_size) if reads_answers else None
-        self.probe = Probe(config) if config.probe_shape and config.reads_whole_image else None
-        self.mix = Mix(config.num_labels, self.probe is not None) if config.mix else None
+        parts = config.parts
+        self.answer_text = part("answer_text")(config, self.model.output_size) if "answer_text" in parts else None
+        self.probe = part("probe")(config) if "probe" in parts else None
+        self.mix = part("mix")(config.num_labels, "probe" in parts) if "mix" in parts else None
         self.post_init()
 
     @can_return_tuple
@@ -72,6 +66,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         grounded_feats: Tensor | None = None,
         choice_mask: Tensor | None = None,
         extra_answers: AnswerRows | None = None,
+        image_states: Tensor | None = None,
     ) -> VQAOutput:
         """Takes the inputs of `VQAModel.forward`, and these.
 
@@ -81,7 +76,7 @@ class VQAForAnswering(VQAPreTrainedModel):
             num_items_in_batch: From `Trainer`: the label cells in the whole accumulated batch, on all processes.
             whole_region: (images,); which region is the whole picture.
             token_type_ids: Ignored: a question is one segment.
-            grounded_feats: For a stored ensemble; see `mixed`.
+            grounded_feats: For a stored ensemble; see `Mix`.
             choice_mask: (batch, answers); 1 for each answer that may be given.
             extra_answers: Answers to score in this call alone, from `rows_for`. Their logits follow the others.
         """
@@ -96,6 +91,7 @@ class VQAForAnswering(VQAPreTrainedModel):
             text_feats=text_feats,
             inputs_embeds=inputs_embeds,
             pixel_values=pixel_values,
+            image_states=image_states,
             output_attentions=output_attentions,
             output_hidden_states=output_hidden_states,
             return_dict=True,
@@ -105,42 +101,24 @@ class VQAForAnswering(VQAPreTrainedModel):
         if extra_answers is not None:
             logits = torch.cat([logits, extra_answers.logits(fused).to(logits)], 1)
 
-        whole_image, cells = self._image_parts(output, visual_attention_mask, visual_pos, whole_region, image_index)
+        whole_image = cells = None
+        if self.config.reads_whole_image:
+            whole_image, cells = part("whole_image")(
+                self.model, output.region_features, visual_attention_mask, visual_pos, whole_region, image_index
+            )
         if self.answer_text is not None:
             matches = self.answer_text(fused, input_ids, attention_mask, whole_image, cells, extra_answers)
             logits = logits + matches.to(logits.device)
         if self.mix is not None:
-            logits = mixed(self, logits, output.word_vectors, attention_mask, whole_image, grounded_feats)
+            logits = self.mix(self, logits, output.word_vectors, attention_mask, whole_image, grounded_feats)
         if choice_mask is not None:
             logits = logits.masked_fill(choice_mask.to(logits.device) == 0, NOT_OFFERED)
-        if self.gives_log_odds:
-            logits = log_odds(logits)
+        if self.mix is not None and self.gives_log_odds:
+            logits = self.mix.log_odds(logits)
 
         loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
         asked_for = {name: value for name, value in output.items() if name in VQAOutput.__dataclass_fields__}
         return VQAOutput(loss=loss, logits=logits, **asked_for)
-
-    def _image_parts(
-        self,
-        output: VQAModelOutput,
-        mask: Tensor | None,
-        boxes: Tensor | None,
-        whole_region: Tensor | None,
-        image_index: Tensor | None,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Each question's whole picture and its other regions, as far as this head reads them."""
-        features = output.region_features
-        if features is None or not self.config.reads_whole_image:
-            return None, None
-        if self.model.image_blocks is not None:  # they give a grid, and then the whole picture
-            mask, boxes = None, self.model.image_blocks.boxes.expand(features.shape[0], -1, -1)
-            whole_region = torch.full(features.shape[:1], features.shape[1] - 1, device=features.device)
-        real = torch.ones_like(features[..., 0], dtype=torch.bool) if mask is None else mask.to(features.device).bool()
-        whole = whole_image_of(features, real, boxes, None if self.config.whole_by_box else whole_region)
-        cells = cells_of(features, real, whole) if self.config.attends_by_mentions else None
-        if image_index is None:
-            return whole, cells
-        return whole[image_index], None if cells is None else cells[image_index]
 
     def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
         examples = None if cells is None else cells / logits.shape[1]
@@ -164,7 +142,7 @@ class VQAForAnswering(VQAPreTrainedModel):
     def scores(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid() if self.config.loss == "bce" else logits.float().softmax(-1)
 
-    def top_answers(self, logits: Tensor, top_k: int = 5) -> list[list[dict[str, Any]]]:
+    def top_answers(self, logits: Tensor, top_k: int = 5) -> list[list[Answer]]:
         """For each question, the best answers with their scores."""
         ranked = best_answers(logits, self.scores(logits), self.config.answers, top_k)
         return [[one.as_dict() for one in answers] for answers in ranked]
@@ -175,24 +153,25 @@ class VQAForAnswering(VQAPreTrainedModel):
         classifier = self.classifier
         (classifier.gain if isinstance(classifier, WeightNormLinear) else classifier.weight).mul_(scale)
         classifier.bias.mul_(scale)
-        for part in (self.text_rows, self.answer_text):
-            if part is not None:
-                part.rescale(scale)
+        for term in (self.text_rows, self.answer_text):
+            if term is not None:
+                term.rescale(scale)
         if self.mix is None:
             classifier.bias.add_(shift)
         else:
             self.mix.rescale(scale, shift)
 
-    def add_answers(self, names: Sequence[str], processor: Any, vectors_of: VectorsOf | None = None) -> None:
+    def add_answers(self, names: Sequence[str], processor: ProcessorMixin, vectors_of: VectorsOf | None = None) -> None:
         """Make these answers learnable, in the model and in its processor. New ones follow the known ones."""
         wanted = {label_key(name): name for name in ([names] if isinstance(names, str) else names)}
         known = set(map(label_key, self.config.answers))
-        if new := [name for key, name in wanted.items() if key not in known]:
+        new = [name for key, name in wanted.items() if key not in known]
+        if new:
             self.append_rows(rows_for(self, processor, new, vectors_of, for_training=True), processor)
         if self.mix is not None:
             self.mix.make_learnable([row for row, name in enumerate(self.config.answers) if label_key(name) in wanted])
 
-    def append_rows(self, rows: AnswerRows, processor: Any) -> None:
+    def append_rows(self, rows: AnswerRows, processor: ProcessorMixin) -> None:
         """The known answers' logits stay as they are."""
         self.config.name_answers([*self.config.answers, *rows.names])
         processor.answers = self.config.answers
@@ -211,10 +190,10 @@ class VQAForAnswering(VQAPreTrainedModel):
         if self.answer_text is not None and self.answer_text.mentions is not None:
             self.answer_text.mentions.vocab_size = vocab_size
 
-    def grow_for(self, processor: Any) -> None:
+    def grow_for(self, processor: ProcessorMixin) -> None:
         """Change as the model had changed when an adapter was trained on it with this processor."""
-        if processor.is_unmixed:
-            unmix(self, processor)
+        if processor.is_unmixed and self.mix is not None:
+            self.mix.undo(self, processor)
         if self.config.learns_words and len(processor.tokenizer) > self.config.vocab_size:
             self.add_words(len(processor.tokenizer), processor.tokenizer.unk_token_id)
         answers = processor.answers
@@ -224,7 +203,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         if self.mix is not None:  # a row of zeros gives a logit of 0, unless the adapter has learnt it
             self.mix.make_learnable((~self.classifier.weight.any(1)).nonzero()[:, 0].tolist())
 
-    def load_adapter(self, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load_adapter(self, peft_model_id: str | Path | None = None, *args: object, **kwargs: object) -> object:
         if peft_model_id and Path(peft_model_id, PROCESSOR_NAME).exists():
             self.adapters_processor = AutoProcessor.from_pretrained(peft_model_id, trust_remote_code=False)
             self.grow_for(self.adapters_processor)

@@ -1,22 +1,72 @@
 """What the answers' own text says about them. It needs image and text vectors from one space, as SigLIP's are."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
-from .answer_rows import AnswerRows
-from .configuration_vqa import VQAConfig
-from .layers import ZeroLinear, unit_length
-from .mentions import Mentions
-from .refusals import ModelInputError
-from .rows import masked_softmax
+from .answers import AnswerRows
+from .configuration_vqa import NEED_TEXT_TOWER, VQAConfig
+from .layers import ZeroLinear, masked_softmax, unit_length, with_rows
+from .modeling_vqa import VQAModel
+from .parts import ModelInputError, register_part
 
-NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions", "mention_attention")  # in the config
+MOST_TOKENS = 4  # a longer answer is never taken as mentioned
+NO_TOKEN = -1
+
 MOST_WORDS = 2**16  # of a question encoder whose vocabulary the model does not hold
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
 SHARPNESS = 2  # of the attention, as a multiple of the standardised match
+
+
+class Mentions(nn.Module):
+    """A question mentions an answer if it holds all of that answer's tokens.
+
+    `gate` says, from the fused vector, how much a mention adds to an answer's logit. `rarity` weighs the mentions
+    against each other, so that "dog" counts for more than "a".
+    """
+
+    tokens: Tensor
+    rarity: Tensor
+
+    def __init__(self, fused_size: int, answers: int, vocab_size: int) -> None:
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.gate = ZeroLinear(fused_size, 1, bias=False)
+        self.register_buffer("tokens", torch.empty(answers, MOST_TOKENS, dtype=torch.long))
+        self.register_buffer("rarity", torch.empty(answers))
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.tokens, NO_TOKEN)
+        nn.init.ones_(self.rarity)
+
+    def set_answers(self, answers: list[list[int]], input_ids: Tensor, attention_mask: Tensor) -> None:
+        """Take the answers' token ids, and count their mentions in a sample of questions."""
+        self.tokens.copy_(token_table(answers))
+        counts = self.find(input_ids, attention_mask).sum(0)
+        self.rarity.copy_(((len(input_ids) + 1) / (counts + 1)).log())
+
+    def add_answers(self, tokens: Tensor) -> None:
+        self.tokens = torch.cat([self.tokens, tokens])
+        # A new answer has no say in what a question is about, which would move the old answers' logits.
+        self.rarity = with_rows(self.rarity, self.rarity.new_zeros(()), len(tokens))
+
+    def find(self, input_ids: Tensor, attention_mask: Tensor, extra: Tensor | None = None) -> Tensor:
+        """(batch, answers), with 1 for a mention. `extra` has the tokens of further answers."""
+        table = self.tokens if extra is None else torch.cat([self.tokens, extra])
+        # Padding is written to one spare row, and NO_TOKEN reads the last, which stays empty.
+        words = input_ids.long().masked_fill(attention_mask == 0, self.vocab_size).T
+        held = words.new_zeros(self.vocab_size + 2, words.shape[1], dtype=torch.bool)
+        held = held.scatter(0, words, torch.ones_like(words, dtype=torch.bool))
+        return reduce(torch.logical_and, (held[tokens] for tokens in table.unbind(1))).T.to(self.rarity.dtype)
+
+
+def token_table(answers: list[list[int]]) -> Tensor:
+    """(answers, MOST_TOKENS), in which a short answer's tokens repeat."""
+    usable = (ids if 0 < len(ids) <= MOST_TOKENS else [NO_TOKEN] for ids in answers)
+    return torch.tensor([(ids * MOST_TOKENS)[:MOST_TOKENS] for ids in usable])
 
 
 class MentionAttention(nn.Module):
@@ -65,8 +115,10 @@ class AnswerText(nn.Module):
 
     def __init__(self, config: VQAConfig, fused_size: int) -> None:
         super().__init__()
-        width, answers = config.visual_feat_dim, config.num_labels
-        prior, verdict = config.answer_prior and not config.blind, config.answer_mentions and not config.blind
+        width = config.visual_feat_dim
+        answers = config.num_labels
+        prior = config.answer_prior and not config.blind
+        verdict = config.answer_mentions and not config.blind
         self.projection = ZeroLinear(fused_size, width, bias=False) if config.answer_vectors else None
         self.gate = ZeroLinear(fused_size, 1, bias=False) if prior else None
         if prior:
@@ -103,6 +155,10 @@ class AnswerText(nn.Module):
         if vectors is None:
             return self.vectors.new_zeros(count, self.vectors.shape[1])
         return self.centred(vectors.to(self.vectors)) * self.vectors.norm(dim=1).max()
+
+    def tokens_of(self, answers: list[list[int]]) -> Tensor:
+        """New answers' token ids, as `Mentions` holds them."""
+        return token_table(answers).to(self.vectors.device)
 
     def add_answers(self, rows: AnswerRows) -> None:
         assert rows.vectors is not None and rows.tokens is not None
@@ -164,3 +220,29 @@ def whole_image_of(features: Tensor, real: Tensor, boxes: Tensor | None, row: Te
 def cells_of(features: Tensor, real: Tensor, whole_image: Tensor) -> Tensor:
     """The regions, with zeros for padding and for the whole picture."""
     return torch.where((real & (features != whole_image[:, None]).any(2))[..., None], features, 0)
+
+
+def image_parts(
+    trunk: VQAModel,
+    features: Tensor,
+    mask: Tensor | None,
+    boxes: Tensor | None,
+    whole_region: Tensor | None,
+    image_index: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Each question's whole picture and, if the model attends to them by mentions, its other regions."""
+    config = trunk.config
+    if trunk.image_blocks is not None:  # they give a grid, and then the whole picture
+        mask = None
+        boxes = trunk.image_blocks.boxes.expand(features.shape[0], -1, -1)
+        whole_region = torch.full(features.shape[:1], features.shape[1] - 1, device=features.device)
+    real = torch.ones_like(features[..., 0], dtype=torch.bool) if mask is None else mask.to(features.device).bool()
+    whole = whole_image_of(features, real, boxes, None if config.whole_by_box else whole_region)
+    cells = cells_of(features, real, whole) if config.attends_by_mentions else None
+    if image_index is None:
+        return whole, cells
+    return whole[image_index], None if cells is None else cells[image_index]
+
+
+register_part("answer_text", AnswerText)
+register_part("whole_image", image_parts)

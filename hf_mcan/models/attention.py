@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .dropout import dropout
-from .rows import Rows, is_for_onnx
+from .layers import Rows, dropout, is_for_onnx
 
 WIDE = 256
 MANY_ITEMS = 16  # for each example, on average
@@ -49,7 +48,9 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.width, self.heads, self.dropout = width, heads, dropout
+        self.width = width
+        self.heads = heads
+        self.dropout = dropout
 
     @property
     def rate(self) -> float:
@@ -63,10 +64,12 @@ class Attention(nn.Module):
         The weights are (batch, heads, queries, keys).
         """
         if not options.keep_weights:
-            queries, keys = queries.bucketed(), keys.bucketed()
+            queries = queries.bucketed()
+            keys = keys.bucketed()
         others = () if key_value is None else self._split_heads(key_value, keys)
         query, key, value = *self._split_heads(query, queries), *others
-        bias, weights = keys.bias(query.dtype), None
+        bias = keys.bias(query.dtype)
+        weights = None
         if options.keep_weights:  # masked before they are used, so that the logits have a gradient with respect to them
             weights = _weights(query, key, bias) * queries.mask[:, None, :, None]
             attended = dropout(weights, self.rate) @ value
@@ -77,7 +80,8 @@ class Attention(nn.Module):
 
     def _kernel(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, implementation: str) -> Tensor:
         if implementation not in ("eager", "sdpa"):  # one that the user gave to `AttentionInterface`
-            function, scaling = ALL_ATTENTION_FUNCTIONS[implementation], query.shape[-1] ** -0.5
+            function = ALL_ATTENTION_FUNCTIONS[implementation]
+            scaling = query.shape[-1] ** -0.5
             return function(self, query, key, value, bias, dropout=self.rate, scaling=scaling)[0].transpose(1, 2)
         # On a CPU the fused kernel has no dropout, and its ONNX form is slower than the plain one.
         if implementation == "eager" or (self.rate and query.is_cpu) or is_for_onnx():
@@ -136,7 +140,8 @@ class GuidedAttention(Attention):
 
     def _folded(self, states: Tensor, rows: Rows, key_value: Tensor, guide_rows: Rows) -> Tensor:
         """Apply the query and output projections to the few words, and not to the many regions."""
-        heads, size = self.heads, self.width // self.heads
+        heads = self.heads
+        size = self.width // self.heads
         key, value = key_value.view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, words, size)
         key = key * size**-0.5
         folded = (

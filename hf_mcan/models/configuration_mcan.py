@@ -41,7 +41,7 @@ class MCANConfig(VQAConfig):
     dropout: float | int = 0.1
     word_shortcut: bool = False
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: object) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 4 * self.hidden_size
         if self.fused_size is None:

@@ -1,15 +1,17 @@
 """The settings that every family has."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
+from .parts import ModelInputError
 from .pipeline import TASK, VQAPipeline, register_tasks
-from .refusals import ModelInputError
 
 FORMAT_VERSION = 6
+NEED_TEXT_TOWER = ("answer_vectors", "answer_prior", "answer_mentions", "mention_attention")  # fields of the config
+WITH_PARTS = "modeling_with_parts"  # the module that is written for a checkpoint that has optional parts
 
 
 @strict
@@ -77,7 +79,7 @@ class VQAConfig(PreTrainedConfig):
         "attentions",
     ]
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: object) -> None:
         if self.format_version > FORMAT_VERSION:
             raise ModelInputError(
                 f"This model has format version {self.format_version}, and this release reads up to "
@@ -95,12 +97,23 @@ class VQAConfig(PreTrainedConfig):
         self.label2id = {answer: index for index, answer in self.id2label.items()}
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        if config_dict.get("format_version") == 1:
-            config_dict = {"whole_by_box": True} | config_dict
+    def from_dict(cls, config_dict: dict, **kwargs: Any) -> Self:
         if kwargs.get("id2label"):  # as JSON has them, the indices are text
             kwargs["id2label"] = {int(index): name for index, name in kwargs["id2label"].items()}
         return super().from_dict(config_dict, **kwargs)
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of the optional parts that this model runs."""
+        is_used = {
+            "text_encoder": self.text_encoder_config,
+            "image_blocks": self.image_blocks_config,
+            "answer_text": self.answer_vectors or self.answer_mentions or (self.answer_prior and not self.blind),
+            "whole_image": self.reads_whole_image,
+            "probe": self.probe_shape and not self.blind,
+            "mix": self.mix,
+        }
+        return [name for name, value in is_used.items() if value]
 
     @property
     def learns_words(self) -> bool:
@@ -144,11 +157,12 @@ class VQAConfig(PreTrainedConfig):
         settings = super().to_dict()
         package, _, module = type(self).__module__.rpartition(".")
         if package == __package__:
-            modeling = f"{module.replace('configuration', 'modeling')}.{type(self).__name__.removesuffix('Config')}"
+            modeling = WITH_PARTS if self.parts else module.replace("configuration", "modeling")
+            family = type(self).__name__.removesuffix("Config")
             settings["auto_map"] = {
                 "AutoConfig": f"{module}.{type(self).__name__}",
-                "AutoModel": f"{modeling}Model",
-                "AutoModelForVisualQuestionAnswering": f"{modeling}ForVisualQuestionAnswering",
+                "AutoModel": f"{modeling}.{family}Model",
+                "AutoModelForVisualQuestionAnswering": f"{modeling}.{family}ForVisualQuestionAnswering",
             }
             settings["custom_pipelines"] = {
                 TASK: {"impl": f"pipeline.{VQAPipeline.__name__}", "pt": ["AutoModelForVisualQuestionAnswering"]}

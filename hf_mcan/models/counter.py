@@ -54,7 +54,8 @@ class Counter(nn.Module):
 
 
 def _intersection_over_union(boxes: Tensor) -> Tensor:
-    first, second = boxes[:, :, None], boxes[:, None]
+    first = boxes[:, :, None]
+    second = boxes[:, None]
     sides = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
     overlap = sides.clamp(min=0).prod(-1)  # (batch, objects, objects)
     area = (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(-1)

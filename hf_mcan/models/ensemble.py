@@ -1,19 +1,19 @@
-"""The forward pass of the ensembles that formats 1 and 5 stored. Nothing fits one any more.
+"""The forward pass of a stored ensemble. Nothing fits one any more.
 
 An ensemble adds up to three experts: the network, a pretrained VQA model called the grounder, and a probe.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedModel, ProcessorMixin
 
 from .configuration_vqa import VQAConfig
 from .layers import unit_length, with_rows
-from .refusals import ModelInputError
+from .parts import ModelInputError, register_part
 
 FLOOR = -14.0  # the lowest log-probability of the grounder's that counts
 NO_CAP = 1e4
@@ -58,7 +58,43 @@ class Mix(nn.Module):
         self.bias.mul_(scale).add_(shift)
         self.new_bias.mul_(scale).add_(shift)
 
-    def forward(self, logits: Tensor, grounded: Tensor | None, probed: Tensor | None) -> Tensor:
+    def undo(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
+        unmix(model, processor)
+
+    @staticmethod
+    def log_odds(z: Tensor) -> Tensor:
+        """Logits whose sigmoids are the softmax of `z` and one more logit, of 0, for "none of these"."""
+        log_p = F.pad(z, (0, 1)).log_softmax(1)[:, :-1]
+        return log_p - (1 + 1e-6 - log_p.exp()).log()
+
+    def forward(
+        self,
+        model: PreTrainedModel,
+        logits: Tensor,
+        words: Tensor,
+        mask: Tensor,
+        whole_image: Tensor | None,
+        grounded: Tensor | None,
+    ) -> Tensor:
+        """`grounded` has the grounder's scores, and then its mean state."""
+        config = model.config
+        answers = logits.shape[1]
+        scores = state = None
+        if config.has_grounder:
+            if grounded is None or grounded.shape[1] - answers != config.grounded_width - config.num_labels:
+                raise ModelInputError(
+                    f"This model needs its grounder's scores of its {answers:,} answers as `grounded_feats`. "
+                    "Its processor gives them, from pictures."
+                )
+            scores = grounded[:, :answers]
+            state = grounded[:, answers:]
+        if model.probe is None:
+            return self._weighted_sum(logits, scores, None)
+        kept = torch.cat([torch.ones_like(mask[:, :1]), mask[:, 1:]], 1)[..., None]  # an empty question has one word
+        question = (words * kept).sum(1) / kept.sum(1)
+        return self._weighted_sum(logits, scores, model.probe([question, whole_image, state]))
+
+    def _weighted_sum(self, logits: Tensor, grounded: Tensor | None, probed: Tensor | None) -> Tensor:
         unlisted = logits.shape[1] - len(self.bias)
         weights = with_rows(self.network_weights, self.new_weight, unlisted)
         z = weights * logits.float() + with_rows(self.bias, self.new_bias, unlisted)
@@ -96,34 +132,7 @@ class Probe(nn.Module):
         return scores if self.floor is None else (1 + scores.clamp(min=0) / self.floor).log()
 
 
-def mixed(
-    model: Any, logits: Tensor, words: Tensor, mask: Tensor, whole_image: Tensor | None, grounded: Tensor | None
-) -> Tensor:
-    """The network's logits with the other experts' scores. `grounded` has the grounder's, and then its mean state."""
-    config = model.config
-    answers = logits.shape[1]
-    scores = state = None
-    if config.has_grounder:
-        if grounded is None or grounded.shape[1] - answers != config.grounded_width - config.num_labels:
-            raise ModelInputError(
-                f"This model needs its grounder's scores of its {answers:,} answers as `grounded_feats`. "
-                "Its processor gives them, from pictures."
-            )
-        scores, state = grounded[:, :answers], grounded[:, answers:]
-    if model.probe is None:
-        return model.mix(logits, scores, None)
-    kept = torch.cat([torch.ones_like(mask[:, :1]), mask[:, 1:]], 1)[..., None]  # an empty question has one word
-    question = (words * kept).sum(1) / kept.sum(1)
-    return model.mix(logits, scores, model.probe([question, whole_image, state]))
-
-
-def log_odds(z: Tensor) -> Tensor:
-    """Logits whose sigmoids are the softmax of `z` and one more logit, of 0, for "none of these"."""
-    log_p = F.pad(z, (0, 1)).log_softmax(1)[:, :-1]
-    return log_p - (1 + 1e-6 - log_p.exp()).log()
-
-
-def drop_probe(model: Any, processor: Any) -> None:
+def drop_probe(model: PreTrainedModel, processor: ProcessorMixin) -> None:
     """In place. The other experts keep their weights, so the scores move."""
     model.probe = None
     model.config.probe_shape = None
@@ -133,12 +142,13 @@ def drop_probe(model: Any, processor: Any) -> None:
 
 
 @torch.no_grad()
-def unmix(model: Any, processor: Any) -> None:
+def unmix(model: PreTrainedModel, processor: ProcessorMixin) -> None:
     """In place, make an ensemble as easy to fine-tune as one network: every answer learns, at the usual rate.
 
     The probe goes. A grounder stays, as a fixed term of the logits, since the network alone knows far less.
     """
-    config, mix = model.config, model.mix
+    config = model.config
+    mix = model.mix
     if mix is None:
         return
     processor.is_unmixed = True
@@ -159,3 +169,7 @@ def unmix(model: Any, processor: Any) -> None:
     if config.mix == "softmax":  # the logits are then z itself
         config.mix = "sigmoid"
         config.loss = "ce"
+
+
+register_part("mix", Mix)
+register_part("probe", Probe)

@@ -6,6 +6,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from .parts import ModelInputError, register_part
+
 
 class ImageBlocks(nn.Module):
     """Gives regions, from the states that enter its first block or, if it is the whole encoder, from pixels.
@@ -20,9 +22,11 @@ class ImageBlocks(nn.Module):
     shares: Tensor
     boxes: Tensor
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict) -> None:
         super().__init__()
-        self.call, self.pooled, self.parts = settings["call"], settings["pooled"], settings["parts"]
+        self.call = settings["call"]
+        self.pooled = settings["pooled"]
+        self.parts = settings["parts"]
         network_class = getattr(transformers, settings["network"])
         if not issubclass(network_class, transformers.PreTrainedModel):
             raise ValueError(f"{settings['network']} is not a model.")
@@ -52,21 +56,29 @@ class ImageBlocks(nn.Module):
             module.training = mode and not isinstance(module, nn.Dropout | nn.modules.batchnorm._BatchNorm)
         return self
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixel_values: Tensor | None = None, image_states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The (images, regions, width) features and their boxes. The last region is the whole picture."""
-        states, pooled = (self._from_pixels if self.takes_pixels else self._from_states)(inputs.to(self.shares.dtype))
+        inputs = pixel_values if self.takes_pixels else image_states
+        if inputs is None:
+            name = "pixel_values" if self.takes_pixels else "image_states"
+            raise ModelInputError(f"This model owns part of its image encoder, and takes its processor's `{name}`.")
+        encode = self._from_pixels if self.takes_pixels else self._from_states
+        states, pooled = encode(inputs.to(self.shares.dtype))
         features = self.shares @ states
-        if self.pooled:
+        if self.pooled and pooled is not None:
             features = torch.cat([features, pooled[:, None]], 1)
         return features, self.boxes.expand(features.shape[0], -1, -1)
 
-    def _from_pixels(self, pixel_values: Tensor) -> tuple[Tensor, Any]:
+    def _from_pixels(self, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
         output = self.pretrained.network(pixel_values=pixel_values, **self.call)
         states = output.last_hidden_state
         return states.flatten(2).transpose(1, 2) if states.ndim == 4 else states, output.get("pooler_output")
 
-    def _from_states(self, states: Tensor) -> tuple[Tensor, Any]:
+    def _from_states(self, states: Tensor) -> tuple[Tensor, Tensor | None]:
         for block in self.pretrained.blocks:
             states = block(states, None)
         states = self.pretrained.norm(states) if "norm" in self.pretrained else states
         return states, self.pretrained.head(states) if self.pooled else None
+
+
+register_part("image_blocks", ImageBlocks)

@@ -8,12 +8,8 @@ from transformers import GradientCheckpointingLayer
 from .answer_head import VQAForAnswering
 from .configuration_ban import BANConfig
 from .counter import MOST_OBJECTS, Counter
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import WeightNormLinear, sum_runs
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .rows import Rows, masked_softmax
+from .layers import Dropout, Rows, WeightNormLinear, masked_softmax, sum_runs
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 
 class Factors(GradientCheckpointingLayer):
@@ -27,7 +23,8 @@ class Factors(GradientCheckpointingLayer):
         self.visual_proj = WeightNormLinear(config.visual_feat_dim, rank)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor]:
-        text, visual = self.text_proj(self.dropout(text)).relu(), self.visual_proj(self.dropout(visual)).relu()
+        text = self.text_proj(self.dropout(text)).relu()
+        visual = self.visual_proj(self.dropout(visual)).relu()
         return words.pad(text), regions.pad(visual)
 
 
@@ -47,7 +44,8 @@ class BANModel(VQAModel):
 
     def __init__(self, config: BANConfig) -> None:
         super().__init__(config)
-        width, glimpses = config.hidden_size, range(config.num_glimpses)
+        width = config.hidden_size
+        glimpses = range(config.num_glimpses)
         self.output_size = config.fused_size
         self.gru = nn.GRU(config.word_dim, width, batch_first=True)
         self.attention = Factors(config)
@@ -59,11 +57,13 @@ class BANModel(VQAModel):
             self.counter = Counter()
             self.count_updates = nn.ModuleList(WeightNormLinear(MOST_OBJECTS + 1, width) for _ in glimpses)
         self.fusion = WeightNormLinear(width, config.fused_size)
-        self.dropout, self.strong_dropout = Dropout(config.dropout), Dropout(config.classifier_dropout)
+        self.dropout = Dropout(config.dropout)
+        self.strong_dropout = Dropout(config.classifier_dropout)
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        words, regions = inputs.words, inputs.regions
+        words = inputs.words
+        regions = inputs.regions
         text = inputs.note_text(words.pack(self.gru(inputs.word_vectors)[0]))
         visual = inputs.note_visual(inputs.features)
         logits = self._attention_logits(text, words, visual, regions)  # (batch, glimpses, regions, words)

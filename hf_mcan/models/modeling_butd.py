@@ -6,12 +6,8 @@ from torch.nn import functional as F
 
 from .answer_head import VQAForAnswering
 from .configuration_butd import BUTDConfig
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import LSTM, WeightNormLinear, last_real
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .rows import Rows
+from .layers import LSTM, Dropout, Rows, WeightNormLinear, last_real
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 
 class BUTDModel(VQAModel):
@@ -22,21 +18,27 @@ class BUTDModel(VQAModel):
 
     def __init__(self, config: BUTDConfig) -> None:
         super().__init__(config)
-        width, visual_width = config.hidden_size, config.visual_feat_dim
+        width = config.hidden_size
+        visual_width = config.visual_feat_dim
         self.output_size = config.fused_size
         self.lstm = LSTM(config.word_dim, width, batch_first=True)
-        self.text_key, self.visual_key = WeightNormLinear(width, width), WeightNormLinear(visual_width, visual_width)
+        self.text_key = WeightNormLinear(width, width)
+        self.visual_key = WeightNormLinear(visual_width, visual_width)
         self.joint_key = WeightNormLinear(visual_width + width, width)
         self.score = WeightNormLinear(width, 1, bias=False)  # a softmax ignores a bias
-        self.text_proj, self.visual_proj = WeightNormLinear(width, width), WeightNormLinear(visual_width, width)
+        self.text_proj = WeightNormLinear(width, width)
+        self.visual_proj = WeightNormLinear(visual_width, width)
         self.fusion = WeightNormLinear(width, config.fused_size)
-        self.dropout, self.classifier_dropout = Dropout(config.dropout), Dropout(config.classifier_dropout)
+        self.dropout = Dropout(config.dropout)
+        self.classifier_dropout = Dropout(config.classifier_dropout)
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        regions, real_words = inputs.regions, inputs.words.mask
+        regions = inputs.regions
+        real_words = inputs.words.mask
         text = inputs.note_text(inputs.words.pack(self.lstm(inputs.word_vectors)[0]))
-        question, visual = last_real(inputs.words.pad(text), real_words), inputs.note_visual(inputs.features)
+        question = last_real(inputs.words.pad(text), real_words)
+        visual = inputs.note_visual(inputs.features)
         if self.gradient_checkpointing and self.training:
             scores = self._gradient_checkpointing_func(self._scores, question, visual, regions)
         else:

@@ -6,13 +6,8 @@ from transformers import GradientCheckpointingLayer
 
 from .answer_head import VQAForAnswering
 from .configuration_dcn import DCNConfig
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import LSTM, AttentionPool, unit_length
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .pretrained_vqa import VQAPreTrainedModel
-from .rows import Rows, masked_softmax
+from .layers import LSTM, AttentionPool, Dropout, Rows, masked_softmax, unit_length
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput, VQAPreTrainedModel
 
 
 class BidirectionalLSTM(nn.Module):
@@ -69,7 +64,8 @@ class DenseLayer(GradientCheckpointingLayer):
         super().__init__()
         self.nulls = config.num_null_slots
         self.scale = (config.hidden_size / config.num_attention_heads) ** -0.5
-        self.text, self.visual = DenseBranch(config), DenseBranch(config)
+        self.text = DenseBranch(config)
+        self.visual = DenseBranch(config)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor, Tensor]:
         text_values, text_keys, real_words = self.text.with_nulls(text, words)
@@ -109,10 +105,12 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
 
     def __init__(self, config: DCNConfig) -> None:
         super().__init__(config)
-        width, units = config.hidden_size, config.lstm_size
+        width = config.hidden_size
+        units = config.lstm_size
         self.output_size = width
         self.lstms = nn.ModuleList(BidirectionalLSTM(inputs, units) for inputs in (config.word_dim, 2 * units))
-        self.lstm_dropout, self.dropout = Dropout(config.lstm_dropout), Dropout(config.dropout)
+        self.lstm_dropout = Dropout(config.lstm_dropout)
+        self.dropout = Dropout(config.dropout)
         text_width = config.word_dim + 2 * units
         self.text_proj = nn.Identity() if text_width == width else nn.Linear(text_width, width)
         self.visual_proj = nn.Linear(config.visual_feat_dim, width)
@@ -126,14 +124,16 @@ class DCNModel(DCNPreTrainedModel, VQAModel):
         return [branch.merge for branch in self.modules() if isinstance(branch, DenseBranch)]
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        words, regions = inputs.words, inputs.regions
+        words = inputs.words
+        regions = inputs.regions
         states = self.lstms[1](self.lstm_dropout(self.lstms[0](inputs.word_vectors, words.mask)), words.mask)
         text = inputs.note_text(self.text_proj(words.pack(torch.cat([inputs.word_vectors, states], -1))))
         visual = inputs.note_visual(unit_length(self.visual_proj(inputs.features)) * self.config.region_scale)
         maps = []
         for layer in self.layers:
             text, visual, to_words = layer(text, words, visual, regions)
-            text, visual = inputs.note_text(text), inputs.note_visual(visual)
+            text = inputs.note_text(text)
+            visual = inputs.note_visual(visual)
             maps.append(to_words)
         question, text_weights = self.text_pool.pool(text, text, words)
         image, visual_weights = self.visual_pool.pool(visual, visual, regions)

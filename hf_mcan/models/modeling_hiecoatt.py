@@ -12,12 +12,8 @@ from transformers import GradientCheckpointingLayer
 
 from .answer_head import VQAForAnswering
 from .configuration_hiecoatt import HieCoAttConfig
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import LSTM
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .rows import Rows, masked_softmax
+from .layers import LSTM, Dropout, Rows, masked_softmax
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 
 class Uniform(nn.Module):
@@ -36,7 +32,8 @@ def _scorer(width: int, dropout: float, attends: bool) -> nn.Module:
 class MaxCoAttention(GradientCheckpointingLayer):
     def __init__(self, width: int, dropout: float, to_words: bool = True, to_regions: bool = True) -> None:
         super().__init__()
-        self.to_words, self.to_regions = to_words, to_regions
+        self.to_words = to_words
+        self.to_regions = to_regions
         self.affinity_proj = nn.Linear(width, width)
 
     def affinity(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> Tensor:
@@ -53,12 +50,15 @@ class MaxCoAttention(GradientCheckpointingLayer):
 class ParallelCoAttention(MaxCoAttention):
     def __init__(self, width: int, dropout: float, to_words: bool = True, to_regions: bool = True) -> None:
         super().__init__(width, dropout)
-        self.text_proj, self.visual_proj = nn.Linear(width, width), nn.Linear(width, width)
-        self.text_score, self.visual_score = _scorer(width, dropout, to_words), _scorer(width, dropout, to_regions)
+        self.text_proj = nn.Linear(width, width)
+        self.visual_proj = nn.Linear(width, width)
+        self.text_score = _scorer(width, dropout, to_words)
+        self.visual_score = _scorer(width, dropout, to_regions)
 
     def forward(self, text: Tensor, words: Rows, visual: Tensor, regions: Rows) -> tuple[Tensor, Tensor]:
         affinity = self.affinity(text, words, visual, regions)
-        text, visual = self.text_proj(text), self.visual_proj(visual)
+        text = self.text_proj(text)
+        visual = self.visual_proj(visual)
         text_scores = self.text_score(text + words.pack(affinity @ regions.pad(visual)))
         visual_scores = self.visual_score(visual + regions.pack(affinity.transpose(1, 2) @ words.pad(text)))
         return words.softmax(text_scores), regions.softmax(visual_scores)
@@ -109,7 +109,8 @@ class HieCoAttModel(VQAModel):
 
     def __init__(self, config: HieCoAttConfig) -> None:
         super().__init__(config)
-        width, dropout = config.hidden_size, config.dropout
+        width = config.hidden_size
+        dropout = config.dropout
         self.output_size = config.fused_size
         self.dropout = Dropout(dropout)
         self.text_proj = nn.Identity() if config.word_dim == width else nn.Linear(config.word_dim, width)
@@ -127,7 +128,8 @@ class HieCoAttModel(VQAModel):
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        words, regions = inputs.words, inputs.regions
+        words = inputs.words
+        regions = inputs.regions
         visual = inputs.note_visual(self.dropout(self.visual_proj(inputs.features).tanh()))
         word_level = inputs.note_text(self.dropout(self.text_proj(words.pack(inputs.word_vectors)).tanh()))
         phrase_level = inputs.note_text(
@@ -136,7 +138,8 @@ class HieCoAttModel(VQAModel):
         question_level = inputs.note_text(self.dropout(words.pack(self.lstm(words.pad(phrase_level))[0])))
 
         fused: list[Tensor] = []
-        text_weights, visual_weights = [], []
+        text_weights = []
+        visual_weights = []
         levels = (word_level, phrase_level, question_level)
         for text, co_attention, step in zip(levels, self.co_attentions, self.answer_steps, strict=True):
             on_words, on_regions = co_attention(text, words, visual, regions)
@@ -149,7 +152,8 @@ class HieCoAttModel(VQAModel):
     def _phrases(self, text: Tensor, words: Rows) -> Tensor:
         """The channelwise maximum of convolutions over {t}, {t-1, t} and {t-1, t, t+1}."""
         padded = F.pad(words.pad(text), (0, 0, 1, 1))
-        before, after = words.pack(padded[:, :-2]), words.pack(padded[:, 2:])
+        before = words.pack(padded[:, :-2])
+        after = words.pack(padded[:, 2:])
         windows = ([text], [before, text], [before, text, after])
         return torch.stack([gram(torch.cat(w, -1)) for gram, w in zip(self.phrases, windows, strict=True)]).amax(0)
 

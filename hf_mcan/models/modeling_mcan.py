@@ -9,12 +9,8 @@ from transformers import GradientCheckpointingLayer
 from .answer_head import VQAForAnswering
 from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import LSTM, MLP, AttentionPool, SampleLayerNorm
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .rows import Rows
+from .layers import LSTM, MLP, AttentionPool, Dropout, Rows, SampleLayerNorm
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 
 class AddAndNorm(SampleLayerNorm):
@@ -31,7 +27,9 @@ class MCANLayer(GradientCheckpointingLayer):
 
     def __init__(self, config: MCANConfig, self_attention: bool, guided: bool) -> None:
         super().__init__()
-        width, heads, dropout = config.hidden_size, config.num_attention_heads, config.dropout
+        width = config.hidden_size
+        heads = config.num_attention_heads
+        dropout = config.dropout
         self.self_attention = SelfAttention(width, heads, dropout) if self_attention else None
         if self_attention:
             self.self_norm = AddAndNorm(width, dropout)
@@ -82,7 +80,8 @@ class MCANModel(VQAModel):
 
     def __init__(self, config: MCANConfig) -> None:
         super().__init__(config)
-        width, depth = config.hidden_size, config.num_hidden_layers
+        width = config.hidden_size
+        depth = config.num_hidden_layers
         self.output_size = config.fused_size or 2 * width
         if config.question_encoder == "lstm":
             self.lstm = LSTM(config.word_dim, width, batch_first=True)
@@ -104,23 +103,29 @@ class MCANModel(VQAModel):
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        words, regions = inputs.words, inputs.regions
-        text_maps, visual_maps, cross_maps = [], [], []
+        words = inputs.words
+        regions = inputs.regions
+        text_maps = []
+        visual_maps = []
+        cross_maps = []
         options = AttentionOptions(self.config._attn_implementation, output_attentions)
 
         text_states = inputs.note_text(self._embed_question(inputs))
         guides = []
         for layer in self.text_layers:
             text_states, _, weights, _ = layer(text_states, words, options=options)
-            guides.append(text_states := inputs.note_text(text_states))
+            text_states = inputs.note_text(text_states)
+            guides.append(text_states)
             text_maps.append(weights)
         if self.config.cascade == "encoder-decoder" or not guides:
             guides = [text_states] * len(self.visual_layers)
 
-        visual_states, image_index = inputs.note_visual(self._embed_image(inputs)), inputs.image_index
+        visual_states = inputs.note_visual(self._embed_image(inputs))
+        image_index = inputs.image_index
         for layer, guide in zip(self.visual_layers, guides, strict=True):
             visual_states, regions, weights, guided = layer(visual_states, regions, guide, words, image_index, options)
-            visual_states, image_index = inputs.note_visual(visual_states), None
+            visual_states = inputs.note_visual(visual_states)
+            image_index = None
             visual_maps.append(weights)
             cross_maps.append(guided)
 

@@ -6,12 +6,8 @@ from transformers import GradientCheckpointingLayer
 
 from .answer_head import VQAForAnswering
 from .configuration_mfb import MFBConfig
-from .dropout import Dropout
-from .inputs import Inputs
-from .layers import LSTM, AttentionPool, sum_runs, unit_length
-from .modeling_vqa import VQAModel
-from .outputs import VQAModelOutput
-from .rows import Rows
+from .layers import LSTM, AttentionPool, Dropout, Rows, sum_runs, unit_length
+from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 
 class BilinearBlock(GradientCheckpointingLayer):
@@ -53,7 +49,8 @@ class MFBModel(VQAModel):
         self.post_init()
 
     def fuse(self, inputs: Inputs, output_attentions: bool) -> VQAModelOutput:
-        words, regions = inputs.words, inputs.regions
+        words = inputs.words
+        regions = inputs.regions
         text = inputs.note_text(self.dropout(words.pack(self.lstm(self.dropout(inputs.word_vectors))[0])))
         question, text_weights = self.text_pool.pool(text, text, words)
         question = question.flatten(1)
@@ -66,7 +63,8 @@ class MFBModel(VQAModel):
             keys = unit_length(keys)
         image, visual_weights = self.visual_pool.pool(keys, visual, regions)
 
-        outputs, product = [], None
+        outputs = []
+        product = None
         for block in self.blocks:
             output, product = block(image.flatten(1), question, previous=product)
             outputs.append(unit_length(output))

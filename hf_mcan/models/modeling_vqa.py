@@ -1,27 +1,252 @@
-"""The trunk that every family shares: from a question and regions to one fused vector. A family supplies `fuse`."""
+"""What every family shares: loading and saving, and the trunk from a question and regions to one fused vector."""
 
-from contextlib import nullcontext
+import inspect
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import can_return_tuple
+from transformers import PreTrainedModel, ProcessorMixin
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import shape_free_kernels
-from .configuration_vqa import VQAConfig
-from .image_blocks import ImageBlocks
-from .inputs import Inputs
-from .layers import Standardizer
-from .onednn import fast_linear_layers
-from .outputs import VQAModelOutput
-from .pretrained_vqa import VQAPreTrainedModel
-from .refusals import ModelInputError
-from .rows import Rows
-from .words import TextEncoder
+from .configuration_vqa import WITH_PARTS, VQAConfig
+from .layers import Rows, Standardizer, fast_kernels
+from .parts import PARTS, ModelInputError, part
 
 # OpenVQA pads every example to these sizes.
-OPENVQA_WORDS, OPENVQA_REGIONS = 14, 100
+OPENVQA_WORDS = 14
+OPENVQA_REGIONS = 100
 HEAD_INPUTS = {"whole_region", "token_type_ids", "grounded_feats", "choice_mask"}
+
+
+@dataclass
+class VQAModelOutput(ModelOutput):
+    """
+    Args:
+        pooler_output: The fused vector, (batch, width).
+        text_weights: The weight on each word, (batch, glimpses, words).
+        visual_weights: The weight on each region, (batch, glimpses, regions).
+        text_attentions: For each layer, the words' self-attention, (batch, heads, words, words).
+        visual_attentions: For each layer, the regions' self-attention, (batch, heads, regions, regions).
+        cross_attentions: For each layer, the attention of regions to words, (batch, heads, regions, words).
+        text_hidden_states: The words' states before the first layer and after each, (batch, words, width).
+        visual_hidden_states: The same for the regions, (batch, regions, width).
+        last_hidden_state: The words' states after the last layer, (batch, words, width).
+        hidden_states, attentions: `text_hidden_states` and `text_attentions`, under the usual names.
+        word_vectors, region_features: What the trunk was given or made itself, for the answer head.
+    """
+
+    pooler_output: Tensor | None = None
+    text_weights: Tensor | None = None
+    visual_weights: Tensor | None = None
+    text_attentions: tuple[Tensor, ...] | None = None
+    visual_attentions: tuple[Tensor, ...] | None = None
+    cross_attentions: tuple[Tensor, ...] | None = None
+    text_hidden_states: tuple[Tensor, ...] | None = None
+    visual_hidden_states: tuple[Tensor, ...] | None = None
+    last_hidden_state: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    word_vectors: Tensor | None = None
+    region_features: Tensor | None = None
+
+
+@dataclass
+class VQAOutput(ModelOutput):
+    """The loss, the (batch, answers) logits, and the weights, maps and states of `VQAModelOutput`."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    text_weights: Tensor | None = None
+    visual_weights: Tensor | None = None
+    text_attentions: tuple[Tensor, ...] | None = None
+    visual_attentions: tuple[Tensor, ...] | None = None
+    cross_attentions: tuple[Tensor, ...] | None = None
+    text_hidden_states: tuple[Tensor, ...] | None = None
+    visual_hidden_states: tuple[Tensor, ...] | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+@dataclass
+class Inputs:
+    """Every question has at least one real word, and every image one real region."""
+
+    word_vectors: Tensor  # (batch, words, word_dim), padded on the right
+    words: Rows
+    features: Tensor  # (rows, visual_feat_dim)
+    regions: Rows
+    boxes: Tensor | None  # (images, regions, 4)
+    image_index: Tensor | None  # None unless the family sets `shares_images`
+    text_hidden_states: list[Tensor] | None = None  # None unless they were asked for
+    visual_hidden_states: list[Tensor] | None = None
+    last_text: Tensor | None = None  # the rows that were noted last
+
+    def need_boxes(self) -> Tensor:
+        if self.boxes is None:
+            raise ModelInputError("This model reads boxes, and the regions have none. Pass `visual_pos`.")
+        return self.boxes
+
+    def note_text(self, states: Tensor) -> Tensor:
+        """Add the words' rows to the hidden states. Go on with the result, so that gradients reach what was noted."""
+        self.last_text = _noted(states, self.words, self.text_hidden_states)
+        return self.last_text
+
+    def note_visual(self, states: Tensor) -> Tensor:
+        return _noted(states, self.regions, self.visual_hidden_states)
+
+
+def _noted(states: Tensor, rows: Rows, noted: list[Tensor] | None) -> Tensor:
+    if noted is None:
+        return states
+    noted.append(rows.pad(states))
+    return rows.pack(noted[-1])
+
+
+class Storage:
+    """The steps round loading and uploading, as a checkpoint's own code takes them.
+
+    `hf_mcan` registers a subclass that also upgrades stored models, finds adapters' bases and writes cards.
+    """
+
+    unused_weights: ClassVar[list[str]] = []  # patterns of those that a checkpoint may have beside the model's
+
+    def before_loading(self, source: str | Path | None, keywords: dict) -> tuple[str | Path | None, dict]:
+        return source, keywords
+
+    def after_loading(
+        self, model: PreTrainedModel, source: str | Path | None, keywords: dict, resized: set[str]
+    ) -> None:
+        pass
+
+    def after_adding_adapter(self, model: PreTrainedModel) -> None:
+        pass
+
+    def upload(self, model: PreTrainedModel, repo_id: str, processor: ProcessorMixin | None, keywords: dict) -> str:
+        if processor is not None:
+            processor.push_to_hub(repo_id, **keywords)
+        return PreTrainedModel.push_to_hub(model, repo_id, **keywords)
+
+
+def _storage() -> Storage:
+    return PARTS.get("storage", Storage)()
+
+
+class VQAPreTrainedModel(PreTrainedModel):
+    base_model_prefix = "model"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    origin: Any = None  # where it was loaded from, as the package's `Storage` records it
+
+    def post_init(self) -> None:
+        self._keys_to_ignore_on_load_unexpected = _storage().unused_weights
+        super().post_init()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        # `peft` gives no other sign that it has added an adapter, which it may do during the loading or after it.
+        if name in ("peft_config", "origin") and self.origin and hasattr(self, "peft_config"):
+            _storage().after_adding_adapter(self)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The inherited one reads `parameters()`, of which `DataParallel`'s replicas have none."""
+        weights = (getattr(module, name, None) for module in self.modules() for name in ("weight", "direction"))
+        return next(one.dtype for one in weights if isinstance(one, torch.Tensor) and one.is_floating_point())
+
+    def _init_weights(self, module: nn.Module) -> None:
+        # The papers' recipes rely on PyTorch's own initialisation.
+        reset = getattr(module, "reset_parameters", None)
+        if reset:
+            reset()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | Path | None,
+        *args: object,
+        output_loading_info: bool = False,
+        **kwargs: object,
+    ) -> Any:
+        source, kwargs = _storage().before_loading(pretrained_model_name_or_path, kwargs)
+        kwargs.setdefault("use_kernels", False)  # no layer here has one, and they would be looked for on the Hub
+        model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
+        resized = {key for key, *_ in report["mismatched_keys"]}
+        _storage().after_loading(model, source, kwargs, resized)
+        model.after_loading(resized)
+        return (model, report) if output_loading_info else model
+
+    def after_loading(self, resized: set[str]) -> None:
+        """`resized` names the weights that were started afresh, because the saved ones had another shape."""
+        self.base_model.freeze_as_configured()  # loading makes every weight trainable again
+
+    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: object) -> None:
+        """Also copy the model's code, for `trust_remote_code=True` where its package is not installed."""
+        folder = Path(save_directory)
+        classes = {"AutoConfig": type(self.config), "AutoModel": type(self.base_model)}
+        if self.base_model is not self:
+            classes["AutoModelForVisualQuestionAnswering"] = type(self)
+        sources = {name: _sources_of(one) for name, one in classes.items()}
+        self.config.__dict__.pop("auto_map", None)
+        if all(sources.values()):
+            self.config.auto_map = {name: f"{sources[name][0].stem}.{one.__name__}" for name, one in classes.items()}
+            if is_main_process:
+                _copy_files({file for files in sources.values() for file in files}, folder)
+                self._save_parts(folder)
+        super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)
+        if is_main_process and (folder / "config.json").exists():
+            for weights in folder.glob("model*.safetensors"):  # safetensors makes them private, whatever the umask
+                shutil.copymode(folder / "config.json", weights)
+
+    def _save_parts(self, folder: Path) -> None:
+        """Copy the optional parts, and write the module that imports them before the family's classes.
+
+        A family from another package imports all of `hf_mcan`, and so needs neither.
+        """
+        auto_map = self.config.to_dict()["auto_map"]
+        if not auto_map["AutoModel"].startswith(f"{WITH_PARTS}."):
+            return
+        parts = [part(name) for name in self.config.parts]
+        _copy_files({file for one in parts for file in _sources_of(one)}, folder)
+        lines = [f"from .{Path(inspect.getfile(one)).stem} import {one.__name__}" for one in parts]
+        modeling = auto_map.pop("AutoConfig").partition(".")[0].replace("configuration", "modeling")
+        lines += [f"from .{modeling} import {name.partition('.')[2]}" for name in auto_map.values()]
+        (folder / f"{WITH_PARTS}.py").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    def push_to_hub(self, repo_id: str, processor: ProcessorMixin | None = None, **kwargs: object) -> str:
+        """Upload the model with a generated card, and with `processor` or the one saved beside it."""
+        return _storage().upload(self, repo_id, processor, kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: str = "AutoModel") -> None:
+        """Nothing to do: the code is always saved."""
+
+
+def _sources_of(one: Callable) -> list[Path]:
+    """A class's file and the siblings that it imports. It is empty if another process could not import a copy."""
+    module = sys.modules.get(one.__module__)
+    source = Path(getattr(module, "__file__", None) or "__main__")
+    if one.__module__ == "__main__" or source.name.startswith("__") or getattr(module, one.__name__, None) is not one:
+        return []
+    try:
+        return [source, *map(Path, get_relative_import_files(source))]
+    except OSError:  # it imports from another folder of its package
+        return []
+
+
+def _copy_files(files: set[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        with suppress(shutil.SameFileError):
+            shutil.copyfile(file, folder / file.name)
 
 
 class VQAModel(VQAPreTrainedModel):
@@ -36,10 +261,10 @@ class VQAModel(VQAPreTrainedModel):
         super().__init__(config)
         self.words: Any = None
         if config.text_encoder_config is not None:
-            self.words = TextEncoder(config.text_encoder_config, config.freeze_words)
+            self.words = part("text_encoder")(config.text_encoder_config, config.freeze_words)
         elif config.vocab_size is not None:
             self.words = nn.Embedding(config.vocab_size, config.word_dim)
-        self.image_blocks = ImageBlocks(config.image_blocks_config) if config.image_blocks_config else None
+        self.image_blocks = part("image_blocks")(config.image_blocks_config) if config.image_blocks_config else None
         self.standardizer = Standardizer(config.visual_feat_dim) if config.standardize_features else nn.Identity()
         self.freeze_as_configured()
 
@@ -48,7 +273,7 @@ class VQAModel(VQAPreTrainedModel):
             self.words.requires_grad_(not self.config.freeze_words)
 
     def get_input_embeddings(self) -> nn.Embedding:
-        return self.words.model.get_input_embeddings() if isinstance(self.words, TextEncoder) else self.words
+        return self.words.model.get_input_embeddings() if self.config.text_encoder_config else self.words
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         if not self.config.learns_words:
@@ -76,14 +301,14 @@ class VQAModel(VQAPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: Tensor | None = None,
         pixel_values: Tensor | None = None,
+        image_states: Tensor | None = None,
         **head_inputs: Tensor,
     ) -> VQAModelOutput:
         """
         Args:
             input_ids: (batch, words), padded on the right.
             attention_mask: (batch, words); 1 means keep. By default, every id but the padding id.
-            visual_feats: (images, regions, visual_feat_dim). For a model that owns its image encoder's last blocks,
-                the states that enter the first of them.
+            visual_feats: (images, regions, visual_feat_dim).
             visual_attention_mask: (images, regions); 1 means keep. By default, every region.
             visual_pos: (images, regions, 4); box corners x1, y1, x2, y2, scaled to 0..1.
             image_index: (batch,); the image of each question. By default, question i has image i.
@@ -93,13 +318,15 @@ class VQAModel(VQAPreTrainedModel):
             output_hidden_states: Also return the words' and the regions' states at each step.
             inputs_embeds: (batch, words, width); rows of `get_input_embeddings()`, in place of `input_ids`.
             pixel_values: (images, 3, height, width), for a model that owns its whole image encoder.
+            image_states: (images, tokens, width), for a model that owns its last blocks: the states that enter them.
             head_inputs: Those of the processor's outputs that only the answer head reads.
         """
-        if unknown := head_inputs.keys() - HEAD_INPUTS:
+        unknown = head_inputs.keys() - HEAD_INPUTS
+        if unknown:
             raise TypeError(f"forward() got an unexpected keyword argument {min(unknown)!r}")
         input_ids, attention_mask = self.question_tokens(input_ids, attention_mask, inputs_embeds, text_feats)
         if self.image_blocks is not None:
-            visual_feats, visual_pos = self._own_regions(visual_feats, pixel_values)
+            visual_feats, visual_pos = self.image_blocks(pixel_values, image_states)
             visual_attention_mask = None
         if visual_feats is None:
             frozen = "" if pixel_values is None else " This model's image encoder is frozen, and in its processor."
@@ -108,7 +335,8 @@ class VQAModel(VQAPreTrainedModel):
             self._check_shapes(input_ids, visual_feats, image_index)
         real = visual_feats.new_ones(visual_feats.shape[:2]) if visual_attention_mask is None else visual_attention_mask
         if self.config.blind:
-            visual_feats, real = visual_feats[:, :1], torch.zeros_like(real[:, :1])
+            visual_feats = visual_feats[:, :1]
+            real = torch.zeros_like(real[:, :1])
             visual_pos = None if visual_pos is None else visual_pos[:, :1]
 
         maps = self.config.output_attentions if output_attentions is None else output_attentions
@@ -124,9 +352,9 @@ class VQAModel(VQAPreTrainedModel):
         if states:
             inputs.text_hidden_states = []
             inputs.visual_hidden_states = []
-        with nullcontext() if self.training else fast_linear_layers(features.device), shape_free_kernels(features):
+        with nullcontext() if self.training else fast_kernels(features.device), shape_free_kernels(features):
             output = self.fuse(inputs, maps)
-        fields: dict[str, Any] = dict(output, attentions=output.text_attentions) if maps else {}
+        fields: dict = dict(output, attentions=output.text_attentions) if maps else {}
         fields["pooler_output"] = output.pooler_output * self.config.output_scale
         fields["last_hidden_state"] = word_vectors if inputs.last_text is None else words.pad(inputs.last_text)
         if states:
@@ -155,13 +383,6 @@ class VQAModel(VQAPreTrainedModel):
             input_ids = torch.cdist(inputs_embeds.detach().float(), table[None]).argmin(-1)
         return input_ids, input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
 
-    def _own_regions(self, states: Tensor | None, pixel_values: Tensor | None) -> tuple[Tensor, Tensor]:
-        assert self.image_blocks is not None
-        name, given = ("pixel_values", pixel_values) if self.image_blocks.takes_pixels else ("visual_feats", states)
-        if given is None:
-            raise ModelInputError(f"This model owns part of its image encoder, and takes its processor's `{name}`.")
-        return self.image_blocks(given)
-
     def _check_shapes(self, input_ids: Tensor, visual_feats: Tensor, image_index: Tensor | None) -> None:
         if visual_feats.ndim != 3 or visual_feats.shape[-1] != self.config.visual_feat_dim:
             raise ModelInputError(
@@ -176,13 +397,15 @@ class VQAModel(VQAPreTrainedModel):
     def _read_question(
         self, input_ids: Tensor, mask: Tensor, text_feats: Tensor | None, inputs_embeds: Tensor | None
     ) -> tuple[Tensor, Rows]:
-        padding_id, given = self.config.pad_token_id, mask
+        padding_id = self.config.pad_token_id
+        given = mask
         input_ids = input_ids.long().masked_fill(~mask, padding_id)
         if self._reads_padding:
             input_ids = _resize(input_ids, OPENVQA_WORDS, padding_id)
             mask = torch.ones_like(input_ids, dtype=torch.bool)
         elif input_ids.shape[1] == 0:
-            input_ids, mask = _resize(input_ids, 1, padding_id), _resize(mask, 1)
+            input_ids = _resize(input_ids, 1, padding_id)
+            mask = _resize(mask, 1)
         mask = _never_empty(mask)
         if self.words is None:
             states: Any = inputs_embeds if text_feats is None else text_feats
@@ -190,7 +413,7 @@ class VQAModel(VQAPreTrainedModel):
         if inputs_embeds is not None:
             given, inputs_embeds = (_resize(one, input_ids.shape[1]) for one in (given, inputs_embeds))
             inputs_embeds = torch.where(given[..., None], inputs_embeds, self.get_input_embeddings()(input_ids))
-        if not isinstance(self.words, TextEncoder):
+        if self.config.text_encoder_config is None:
             return self.words(input_ids) if inputs_embeds is None else inputs_embeds, Rows(mask)
         if text_feats is not None:
             return text_feats.to(self.dtype), Rows(mask)
@@ -199,7 +422,8 @@ class VQAModel(VQAPreTrainedModel):
     def _read_image(self, features: Tensor, real: Tensor, boxes: Tensor | None) -> tuple[Tensor, Rows, Tensor | None]:
         if self._reads_padding or features.shape[1] == 0:
             count = OPENVQA_REGIONS if self._reads_padding else 1
-            features, real = _resize(features, count), _resize(real, count)
+            features = _resize(features, count)
+            real = _resize(real, count)
             boxes = None if boxes is None else _resize(boxes, count)
         regions = Rows(
             torch.ones_like(real) if self._reads_padding and self.reads_padded_regions else _never_empty(real)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+
+from .parts import register_part
 
 # AMD's processors with AVX-512; only AMD has SSE4a. On Intel's, the two libraries are level.
 MKL_IS_SLOW = all(torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f"))
@@ -23,7 +24,7 @@ def fast_linear_layers(device: torch.device) -> AbstractContextManager:
 
 
 class _OneDNN(TorchFunctionMode):
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
         return (_linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 
@@ -32,3 +33,6 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if torch.is_grad_enabled() or not (is_plain and input.is_cpu) or input.numel() * len(weight) < LARGE:
         return F.linear(input, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")  # it has no gradient
+
+
+register_part("kernels", fast_linear_layers)

@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from transformers import AutoModelForVisualQuestionAnswering, Pipeline, pipelines
+from transformers import AutoModelForVisualQuestionAnswering, Pipeline, PreTrainedModel, ProcessorMixin, pipelines
 
-from .choices import Offer, above, checked
-from .onednn import fast_linear_layers
-from .refusals import ModelInputError
+from .answers import Answer, Offer, above, checked
+from .layers import fast_kernels
+from .parts import ModelInputError
 
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
@@ -32,7 +32,9 @@ class VQAPipeline(Pipeline):
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
-    def __init__(self, model: Any, *args: Any, device: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, model: PreTrainedModel, *args: object, device: torch.device | str | int | None = None, **kwargs: object
+    ) -> None:
         if not hasattr(model, "top_answers"):
             raise ModelInputError(
                 f"This pipeline runs the models of hf_mcan, and {type(model).__name__} is not one. Leave out `model` "
@@ -41,7 +43,7 @@ class VQAPipeline(Pipeline):
         if device is None and torch.backends.mps.is_available() and not getattr(model, "hf_device_map", None):
             device = model.device  # Apple's GPUs keep a kernel for each shape, so they are taken only when named
         super().__init__(model, *args, device=device, **kwargs)
-        self.processor: Any = (model.adapters_processor or self.processor).to(self.device)
+        self.processor: ProcessorMixin = (model.adapters_processor or self.processor).to(self.device)
 
     def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:
         batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
@@ -73,7 +75,7 @@ class VQAPipeline(Pipeline):
         self,
         top_k: int | None = UNSET,
         timeout: float | None = None,
-        candidate_labels: Any = None,
+        candidate_labels: str | Iterable[str] | None = None,
         threshold: float | None = None,
     ) -> tuple[dict, dict, dict]:
         if top_k not in (UNSET, None) and top_k < 1:
@@ -82,34 +84,40 @@ class VQAPipeline(Pipeline):
         after = ({} if top_k is UNSET else {"top_k": top_k}) | ({} if threshold is None else {"threshold": threshold})
         return {name: value for name, value in before.items() if value is not None}, {}, after
 
-    def preprocess(self, pairs: list[Mapping], timeout: float | None = None, candidate_labels: Any = None) -> Any:
+    def preprocess(
+        self, pairs: list[Mapping], timeout: float | None = None, candidate_labels: list[str] | None = None
+    ) -> dict:
         if not all(isinstance(pair, Mapping) and "image" in pair and "question" in pair for pair in pairs):
             raise ModelInputError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
         images, questions = ([pair[key] for pair in pairs] for key in ("image", "question"))
         choices = [checked(pair.get("candidate_labels") or pair.get("choices") or candidate_labels) for pair in pairs]
-        with fast_linear_layers(self.device):
+        with fast_kernels(self.device):
             regions = self.processor.to_regions(images, timeout)
             offer = Offer(self.model, self.processor, choices)
-            return offer.batch(regions, questions, choices) | {"offer": offer, "choices": choices}
+            return {"batch": offer.encode(regions, questions, choices), "offer": offer, "choices": choices}
 
     def _forward(self, inputs: dict) -> dict:
-        asked = {name: inputs.pop(name) for name in ("offer", "choices")}
-        return asked | {"logits": self.model(**inputs, return_dict=True).logits}
+        offer = inputs["offer"]
+        return {
+            "offer": offer,
+            "choices": inputs["choices"],
+            "logits": offer.run(inputs["batch"], inputs["choices"]).logits,
+        }
 
-    def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[dict]]:
+    def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[Answer]]:
         ranked = outputs["offer"].rank(outputs["logits"], outputs["choices"], top_k)
         return [above(answers, threshold) for answers in ranked]
 
-    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str, **kwargs: object) -> None:
         # The inherited method leaves out the processor's settings.
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
 
-    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+    def push_to_hub(self, repo_id: str, **kwargs: object) -> str:
         return self.model.push_to_hub(repo_id, self.processor, **kwargs)
 
 
-def _is_many(value: Any) -> bool:
+def _is_many(value: object) -> bool:
     """Whether this is a collection of inputs. Arrays are single images or regions."""
     if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 0) > 1:
         return False

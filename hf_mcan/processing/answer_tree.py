@@ -42,7 +42,9 @@ class AnswerTree(nn.Module):
         }
         for name, table in tables.items():
             self.register_buffer(name, torch.tensor(table), persistent=False)
-        self.end, self.whole, self.prefixes = end, whole, len(nodes) - len(set(sequences))
+        self.end = end
+        self.whole = whole
+        self.prefixes = len(nodes) - len(set(sequences))
 
     def log_probabilities(self, decoded: Tensor, next_tokens: Tensor) -> Tensor:
         """(questions, nodes), from the (questions, n) decoded nodes and their (questions, n, vocabulary) successors."""

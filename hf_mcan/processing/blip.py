@@ -1,34 +1,34 @@
-"""BLIP-VQA (Li et al., ICML 2022). Its encoders read a question with its picture, and its decoder scores answers."""
+"""BLIP-VQA's encoders (Li et al., ICML 2022), which read a question with its picture."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoTokenizer, BlipPreTrainedModel, BlipTextModel, BlipVisionModel
+from transformers import BlipConfig, BlipPreTrainedModel, BlipTextModel, BlipVisionModel, PreTrainedModel
+from transformers.models.blip.modeling_blip import BlipAttention
+from transformers.models.blip.modeling_blip_text import BlipTextAttention, BlipTextEncoder
 
-from .answer_tree import AnswerTree
-from .blip_text import Decoder, encode
-from .errors import InputError
-from .pretrained import load_whole, loading
+from .backbones import Backbone, call_on_pixels, class_tokens, register_backbone
+from .pretrained import load_whole
+from .question_encoder import QuestionNetwork, register_question_encoder
 
-MOST_ANSWER_TOKENS = 16
+Memory = tuple[Tensor, Tensor]  # keys and values, each (batch, heads, items, width)
 
 
 class BlipImageEncoder(BlipPreTrainedModel):
     """A checkpoint's image tower alone."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BlipConfig) -> None:
         super().__init__(config)
-        self.vision_model = _with_fused_attention(BlipVisionModel(config.vision_config))
+        self.vision_model = with_fused_attention(BlipVisionModel(config.vision_config))
         self.post_init()
 
 
 class BlipEncoders(BlipImageEncoder):
     """The image tower and the question encoder, without the decoder."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BlipConfig) -> None:
         super().__init__(config)
         self.text_encoder = BlipTextModel(config.text_config, add_pooling_layer=False)
         self.post_init()
@@ -37,7 +37,7 @@ class BlipEncoders(BlipImageEncoder):
 class BlipOutputEmbedding(BlipPreTrainedModel):
     """The decoder's vector of each token, alone."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BlipConfig) -> None:
         super().__init__(config)
         table = nn.Embedding(config.text_config.vocab_size, config.text_config.hidden_size)
         embeddings = nn.ModuleDict({"word_embeddings": table})
@@ -45,31 +45,19 @@ class BlipOutputEmbedding(BlipPreTrainedModel):
         self.post_init()
 
 
-class BlipQuestionEncoder(nn.Module):
-    model_class: Any = BlipEncoders
+class BlipQuestionEncoder(QuestionNetwork):
+    model_class: ClassVar[type[PreTrainedModel] | str] = BlipEncoders
+    gives_patches = True
 
-    def __init__(self, name: str, dtype: torch.dtype, **hub: Any) -> None:
-        super().__init__()
-        self.model = load_whole(self.model_class, name, dtype, **hub)
-        self.start = self.model.config.text_config.bos_token_id
-        self.tokenizer = self.load_tokenizer(name, **hub)
+    @classmethod
+    def load_token_vectors(cls, name: str, **hub: object) -> Tensor:
+        decoder = load_whole(BlipOutputEmbedding, name, torch.float32, **hub).text_decoder
+        return decoder.bert.embeddings.word_embeddings.weight
 
-    @staticmethod
-    def load_tokenizer(name: str, **hub: Any) -> Any:
-        with loading(name):
-            return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
-
-    @staticmethod
-    def load_output_embedding(name: str, **hub: Any) -> Tensor:
-        return load_whole(BlipOutputEmbedding, name, **hub).text_decoder.bert.embeddings.word_embeddings.weight
-
-    def tokenize(self, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
-        options = {"padding": True, "split_special_tokens": True, "verbose": False}
-        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(self.model.device)
-        limit = self.model.config.text_config.max_position_embeddings
-        if (longest := tokens.input_ids.shape[1]) > limit:
-            raise InputError(f"A question has {longest:,} tokens, and BLIP reads {limit}. Shorten it.")
-        return tokens.input_ids, tokens.attention_mask
+    @property
+    def start(self) -> int:
+        """The token that begins an answer."""
+        return self.model.config.text_config.bos_token_id
 
     def encode_images(self, pixel_values: Tensor) -> Tensor:
         """(pictures, 1 + patches, width): the class token's state, and then the patches'."""
@@ -88,48 +76,15 @@ class BlipQuestionEncoder(nn.Module):
         """A picture's questions make one row without their padding, which is a third of the work."""
         counts = mask.reshape(len(images), -1).sum(1, keepdim=True)
         packed = torch.arange(int(counts.max()), device=mask.device) < counts  # (pictures, their words)
-        hidden, owners = words.new_zeros(*packed.shape, words.shape[2]), counts.new_full(packed.shape, -1)
-        hidden[packed], owners[packed] = words[mask], mask.nonzero()[:, 0]
+        hidden = words.new_zeros(*packed.shape, words.shape[2])
+        owners = counts.new_full(packed.shape, -1)
+        hidden[packed] = words[mask]
+        owners[packed] = mask.nonzero()[:, 0]
         hidden = encode(self.model.text_encoder.encoder, hidden, owners[:, :, None] == owners[:, None], images)
         return torch.zeros_like(words).index_put((mask,), hidden[packed])
 
 
-class BlipGrounder(BlipQuestionEncoder):
-    model_class = "BlipForQuestionAnswering"
-
-    def __init__(self, name: str, dtype: torch.dtype, **hub: Any) -> None:
-        super().__init__(name, dtype, **hub)
-        self.end = self.model.config.text_config.sep_token_id
-        _with_fused_attention(self.model.vision_model)
-
-    def answer_tree(self, answers: Sequence[str], whole: bool) -> AnswerTree:
-        options = {"truncation": True, "max_length": MOST_ANSWER_TOKENS, "split_special_tokens": True}
-        rows = self.tokenizer([one.replace("_", " ") for one in answers], add_special_tokens=False, **options).input_ids
-        return AnswerTree(rows, self.start, self.end, whole).to(self.model.device)
-
-    def decoder(self, states: Tensor, mask: Tensor) -> Decoder:
-        return Decoder(self.model.text_decoder, states, mask)
-
-    def score(
-        self, states: Tensor, mask: Tensor, tree: AnswerTree, count: int, offered: Tensor | None = None
-    ) -> Tensor:
-        """The log-probability of each whole answer, (questions, answers).
-
-        One pass scores every first token, and a second carries on the likeliest prefixes, to make `count` in all.
-        """
-        decode, nodes = self.decoder(states, mask), torch.zeros_like(mask[:, :1])
-        next_tokens = decode(tree.tokens[nodes], nodes, tree.attention_mask(nodes))
-        scores = tree.log_probabilities(nodes, next_tokens)
-        if not tree.whole:
-            return (first := scores[:, tree.paths[tree.leaves, 0]]) - (1 - first.exp()).clamp(min=0.01).log()
-        if min(count, tree.prefixes) > 1:
-            nodes = tree.likeliest(scores, count, offered)  # the start comes first
-            later = decode(tree.tokens[nodes[:, 1:]], tree.depths[nodes[:, 1:]], tree.attention_mask(nodes)[:, 1:])
-            scores = tree.log_probabilities(nodes, torch.cat([next_tokens, later], 1))
-        return scores[:, tree.leaves]
-
-
-def _with_fused_attention(tower: Any) -> Any:
+def with_fused_attention(tower: BlipVisionModel) -> BlipVisionModel:
     for layer in tower.encoder.layers:
         layer.self_attn = _FusedAttention(layer.self_attn)
     return tower
@@ -138,11 +93,49 @@ def _with_fused_attention(tower: Any) -> Any:
 class _FusedAttention(nn.Module):
     """The picture's self-attention. `transformers` spells it out, which at 384 pixels is a third of the time."""
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: BlipAttention) -> None:
         super().__init__()
-        self.qkv, self.projection, self.heads = attention.qkv, attention.projection, attention.num_heads
+        self.qkv = attention.qkv
+        self.projection = attention.projection
+        self.heads = attention.num_heads
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:
         parts = self.qkv(hidden_states).unflatten(2, (3, self.heads, -1))  # (batch, patches, 3, heads, width)
         attended = F.scaled_dot_product_attention(*parts.transpose(1, 3).unbind(2))
         return self.projection(attended.transpose(1, 2).flatten(2)), None
+
+
+def encode(encoder: BlipTextEncoder, words: Tensor, attends: Tensor, images: Tensor) -> Tensor:
+    """Each image in turn has an equal part of the rows of `words`. `attends` is (rows, 1 or words, words)."""
+    bias = mask_bias(attends, words.dtype)
+    for layer in encoder.layer:
+        words = attend(layer.attention, words, memory_of(layer.attention, words), bias)
+        by_picture = words.reshape(images.shape[0], -1, words.shape[2])  # (pictures, their words, width)
+        by_picture = attend(layer.crossattention, by_picture, memory_of(layer.crossattention, images))
+        words = layer.feed_forward_chunk(by_picture.reshape(words.shape))
+    return words
+
+
+def attend(block: BlipTextAttention, hidden: Tensor, memory: Memory, bias: Tensor | None = None) -> Tensor:
+    attended = F.scaled_dot_product_attention(_heads(block, block.self.query(hidden)), *memory, bias)
+    return block.output(attended.transpose(1, 2).flatten(2), hidden)
+
+
+def memory_of(block: BlipTextAttention, states: Tensor) -> Memory:
+    return _heads(block, block.self.key(states)), _heads(block, block.self.value(states))
+
+
+def _heads(block: BlipTextAttention, states: Tensor) -> Tensor:
+    return states.unflatten(2, (block.self.num_attention_heads, -1)).transpose(1, 2)  # (batch, heads, items, width)
+
+
+def mask_bias(attends: Tensor, dtype: torch.dtype) -> Tensor:
+    return ((attends[:, None] == 0) * -1e4).to(dtype)
+
+
+def _call_tower(network: BlipImageEncoder, pixel_values: Tensor) -> tuple[Tensor, Tensor | None]:
+    return call_on_pixels(network.vision_model, pixel_values, interpolate_pos_encoding=True)
+
+
+register_backbone("blip", Backbone(BlipImageEncoder, _call_tower, class_tokens(1)))
+register_question_encoder("blip", BlipQuestionEncoder)

@@ -1,7 +1,7 @@
 """Object regions from DETR (Carion et al., ECCV 2020)."""
 
 import re
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from safetensors.torch import load_file
@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers import DetrConfig, DetrForObjectDetection, PreTrainedConfig, ResNetConfig
 from transformers.utils import cached_file
 
+from .backbones import DETECTIONS, Backbone, register_backbone
 from .pretrained import load_whole, loading
 
-DETECTIONS = 36
 RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 # Published DETR weights name their ResNet as timm does. Renamed, they load without timm and torchvision.
-_TIMM_NAMES: list[tuple[str, Any]] = [
+_TIMM_NAMES: list[tuple[str, str | Callable[[re.Match], str]]] = [
     (r"model\.conv1", "model.embedder.embedder.convolution"),
     (r"model\.bn1", "model.embedder.embedder.normalization"),
     (r"layer(\d)\.(\d+)", lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.{found[2]}"),
@@ -28,12 +28,12 @@ _TIMM_NAMES: list[tuple[str, Any]] = [
 class Detector(nn.Module):
     """Pixels to the decoder states and boxes of the most confident detections, best first."""
 
-    def __init__(self, name: str, **hub: Any) -> None:
+    def __init__(self, name: str, **hub: object) -> None:
         super().__init__()
         with loading(name):
             settings = PreTrainedConfig.get_config_dict(name, **hub)[0]
             if settings.get("backbone") not in RESNET_DEPTHS or settings.get("dilation"):
-                self.model = load_whole(DetrForObjectDetection, name, **hub)
+                self.model = load_whole(DetrForObjectDetection, name, torch.float32, **hub)
                 return
             weights = load_file(cached_file(name, "model.safetensors", **hub))
         backbone = ResNetConfig(depths=RESNET_DEPTHS[settings["backbone"]], out_indices=[1, 2, 3, 4])
@@ -59,3 +59,6 @@ def _native_name(key: str) -> str:
         for pattern, replacement in _TIMM_NAMES:
             key = re.sub(pattern, replacement, key)
     return key
+
+
+register_backbone("detr", Backbone(detector=Detector, size=512))

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
 USUAL_ROWS = 256  # a hint for the layout, which serves any number
-WEIGHT_LEVELS, INPUT_LEVELS = 63, 127  # 8-bit weights overflow on processors without VNNI
+WEIGHT_LEVELS = 63  # 8-bit weights overflow on processors without VNNI
+INPUT_LEVELS = 127
 ZERO_POINT = 128
 CACHED_WEIGHTS = 2**17  # so many are quantised at a time, which keeps them in the processor's cache
 
@@ -15,7 +16,8 @@ CACHED_WEIGHTS = 2**17  # so many are quantised at a time, which keeps them in t
 class _PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), USUAL_ROWS), layer.bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), USUAL_ROWS)
+        self.bias = layer.bias
 
     @property
     def weight(self) -> Tensor:
@@ -45,7 +47,8 @@ class _Int8Linear(nn.Module):
         return self.packed.to_dense().T * self.scales[:, None]
 
     def forward(self, states: Tensor) -> Tensor:
-        scales = row_scales(rows := states.flatten(0, -2), INPUT_LEVELS)
+        rows = states.flatten(0, -2)
+        scales = row_scales(rows, INPUT_LEVELS)
         levels = (rows / scales).add_(ZERO_POINT + 0.5).to(torch.uint8)
         weights = self.packed, self.scales, self.zeros, self.shift
         product = torch.ops.onednn.qlinear_pointwise(levels, 1.0, 0, *weights, 1.0, 0, rows.dtype, "none", [], "")
@@ -63,7 +66,8 @@ class _GELUBySigmoid(nn.Module):
 
 def _in_levels(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weights in whole steps, and each row's step and sum."""
-    levels = (weight / (scales := row_scales(weight, WEIGHT_LEVELS))).round_()
+    scales = row_scales(weight, WEIGHT_LEVELS)
+    levels = (weight / scales).round_()
     return levels.to(torch.int8), scales[:, 0], levels.sum(1)
 
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from .errors import InputError
@@ -43,14 +44,24 @@ def loading(name: str | None) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def load_whole(model_class: Any, name: str | None, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Any:
+@contextmanager
+def aside_from_training() -> Iterator[None]:
+    """Loading must not move a training run's random numbers, which would make its results depend on the cache."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        yield
+
+
+def load_whole(
+    model_class: type[PreTrainedModel] | str, name: str | None, dtype: torch.dtype = torch.float32, **kwargs: Any
+) -> PreTrainedModel:
     """Load, and refuse to fill gaps with random weights. The class may be given by its name."""
-    model_class = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
+    loader = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
     with loading(name):
-        model, report = model_class.from_pretrained(
+        model, report = loader.from_pretrained(
             name, dtype=dtype, output_loading_info=True, trust_remote_code=False, use_kernels=False, **kwargs
         )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+    if missing:
         raise InputError(f"The encoder {name} lacks {len(missing)} weights, such as {missing[0]}.")
     return model
 
@@ -77,7 +88,8 @@ def copy_model(folder: Path, target: Path) -> None:
             pickled |= torch.load(file, map_location="cpu", weights_only=True)
         elif file.name.endswith("config.json"):
             text = file.read_text(encoding="utf-8")
-            if (kept := json.loads(text, object_hook=without_paths)) == json.loads(text):
+            kept = json.loads(text, object_hook=without_paths)
+            if kept == json.loads(text):
                 shutil.copyfile(file, target / file.name)  # so that its digest stays
             else:
                 (target / file.name).write_text(json.dumps(kept, indent=2), encoding="utf-8")
@@ -88,7 +100,7 @@ def copy_model(folder: Path, target: Path) -> None:
         save_file(tensors, target / WEIGHTS[0], {"format": "pt"})
 
 
-def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+def without_paths(settings: dict) -> dict:
     return {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}
 
 

@@ -5,36 +5,59 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
+from torch import Tensor
+from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .detector import DETECTIONS
-from .encoder import INT8, ImageEncoder, differ
+from .blip import BlipQuestionEncoder  # noqa: F401  (it registers the default encoders)
+from .encoder import INT8, FrozenEncoder, ImageEncoder, answer_prompt, differ, encoder_from
 from .errors import InputError
-from .grounder import Grounder
-from .pictures import read_picture
+from .pictures import Picture, read_picture
 from .pretrained import HUB_OPTIONS, without_paths
 from .question_encoder import QuestionEncoder
-from .regions import Regions
-from .text_models import answer_prompt
+from .regions import Pixels, Regions, as_regions, pad_regions
 
+FORMAT_VERSION = 6
 MAX_QUESTION_CHARACTERS = 10_000
 SURROGATE = re.compile("[\ud800-\udfff]")
-ENCODER_FOLDER = "image_encoder"
-PART_FOLDERS = (ENCODER_FOLDER, QuestionEncoder.saved_as, Grounder.saved_as)
-AUTHORS_LENGTHS = (14, 26)  # at which the papers cut questions
+PART_FOLDERS = ("image_encoder", "question_encoder", "grounder")  # where local encoders are copied to
+PROCESSOR_WITH_PARTS = "processor_with_parts"  # the module that is written for a checkpoint that has optional parts
 LEADING_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w)", re.IGNORECASE)
 NEEDS_PICTURES = (
     "This model's question encoder needs the pictures themselves, and cannot use ready-made regions. "
     "Give it pictures, or train a model with `--preset fast`."
 )
+
+Encoded = Regions | Pixels
+
+
+class Cache:
+    """What the frozen encoders gave earlier. This one is empty, and `hf_mcan` registers one that reads its stores."""
+
+    def regions(self, processor: "MCANProcessor", image: object) -> Regions | None:
+        """The regions of a picture's file."""
+        return None
+
+    def question_inputs(
+        self, processor: "MCANProcessor", images: Sequence[object], questions: Sequence[str], offered: Tensor | None
+    ) -> list[np.ndarray | None]:
+        """What the question encoder gave for each question, if its image has a `digest`."""
+        return [None] * len(questions)
+
+
+# A checkpoint's own code has these two. `hf_mcan` registers a cache on disk, and the upgrader of stored settings.
+HOOKS: dict[str, Callable] = {"cache": Cache, "upgrade": lambda settings, read_config: settings}
+
+
+def register_hook(name: str, hook: Callable) -> None:
+    HOOKS[name] = hook
 
 
 class MCANProcessor(ProcessorMixin):
@@ -46,10 +69,9 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: A question of more tokens is refused.
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
-        grounder: The settings of a stored ensemble's grounder, which takes the place of `question_encoder`.
-        answers: The model's answers, once any have been added to it.
         question_encoder: A frozen encoder that reads each question with its picture, and gives `text_feats`.
-        cuts_questions: Cut a long question, as the papers do. By default, only at the lengths that they use.
+        answers: The model's answers, once any have been added to it.
+        cuts_questions: Cut a long question, as the papers do, and do not refuse it.
         is_unmixed: Its model is a stored ensemble after `unmix`, which loading an adapter has to repeat.
     """
 
@@ -57,31 +79,31 @@ class MCANProcessor(ProcessorMixin):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         encoder: ImageEncoder | dict | str | Path | None = None,
         max_question_length: int = 64,
         max_regions: int | None = None,
         feature_source: str | None = None,
-        grounder: dict | None = None,
-        answers: Sequence[str] = (),
         question_encoder: QuestionEncoder | dict | None = None,
-        cuts_questions: bool | None = None,
+        answers: Sequence[str] = (),
+        cuts_questions: bool = False,
         is_unmixed: bool = False,
     ) -> None:
         super().__init__(tokenizer)
-        if isinstance(encoder, dict):
-            encoder = ImageEncoder(**encoder)
-        self.encoder = ImageEncoder.from_name(encoder) if isinstance(encoder, str | Path) else encoder
+        if isinstance(encoder, str | Path):
+            encoder = ImageEncoder.from_name(encoder)
+        self.encoder: ImageEncoder | None = encoder_from(encoder) if isinstance(encoder, dict) else encoder
+        self.question_encoder: QuestionEncoder | None = (
+            encoder_from(question_encoder) if isinstance(question_encoder, dict) else question_encoder
+        )
         self.max_question_length = max_question_length
         self.max_regions = max_regions
         self.feature_source = feature_source
-        if isinstance(question_encoder, dict):
-            question_encoder = QuestionEncoder(**question_encoder)
-        self.question_encoder = Grounder.stored(grounder) if grounder else question_encoder
-        self.cuts_questions = max_question_length in AUTHORS_LENGTHS if cuts_questions is None else cuts_questions
-        self.is_unmixed = is_unmixed
         self.answers = list(answers)
-        self._last_picture: tuple[Any, Regions] | None = None
+        self.cuts_questions = cuts_questions
+        self.is_unmixed = is_unmixed
+        self.cache = HOOKS["cache"]()
+        self._last_picture: dict[tuple, Encoded] = {}
         self._has_cut = False
 
     def __call__(
@@ -91,25 +113,28 @@ class MCANProcessor(ProcessorMixin):
         regions: Any = None,
         return_tensors: str | None = "pt",
         share_images: bool = False,
-        padding: Any = True,
-        truncation: Any = True,
+        padding: bool | str = True,
+        truncation: bool | str = True,
         max_length: int | None = None,
-        choice_mask: torch.Tensor | None = None,
+        choice_mask: Tensor | None = None,
+        dtype: type | None = np.float32,
     ) -> BatchFeature:
         """Give one image for each question, or one for all. Questions are always padded.
 
         Args:
-            images: Or an example, or a batch of them, as `datasets.Dataset.map` gives it.
+            images: Or an example, or a batch of them, as `datasets.Dataset.map` gives it. Their files are looked for
+                in the cache.
             share_images: An image that is repeated appears once, and `image_index` says whose it is.
             padding: With "max_length", pad every question to `max_length`, and not to the longest.
             max_length: Cut questions here, as a tokenizer would.
+            dtype: The type of the features. With None, a store's fp16 is left for the model to widen on its device.
         """
+        is_one_example = False
         if text is None and isinstance(images, Mapping) and "question" in images:
-            options = {"return_tensors": return_tensors, "padding": padding, "max_length": max_length}
-            is_one = isinstance(images["question"], str)
-            pictures, asked = ([images[name]] if is_one else images[name] for name in ("image", "question"))
-            inputs = self(self.cached_regions(pictures, asked), asked, **options)
-            return BatchFeature({name: value[0] for name, value in inputs.items()}) if is_one else inputs
+            text = images["question"]
+            is_one_example = isinstance(text, str)
+            columns = {name: [images[name]] for name in ("image", "question")} if is_one_example else images
+            images = self._from_cache(columns["image"], columns["question"], choice_mask)
         if text is None or (images is None) == (regions is None):
             raise InputError("Give `text`, and either `images` or `regions`.")
         questions = [text] if isinstance(text, str) else list(text)
@@ -122,7 +147,9 @@ class MCANProcessor(ProcessorMixin):
             raise InputError(f"Got {len(questions)} questions for {len(regions)} images.")
 
         inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
-        inputs |= self.read_with_pictures(regions, questions, inputs["input_ids"].shape[1], choice_mask)
+        if self.question_encoder is not None:
+            read = self._read_with_pictures(self.question_encoder, regions, questions, choice_mask)
+            inputs |= self.question_encoder.batch(read, inputs["input_ids"].shape[1], dtype)
         if choice_mask is not None:
             inputs["choice_mask"] = choice_mask.numpy()
         if share_images:
@@ -130,11 +157,22 @@ class MCANProcessor(ProcessorMixin):
             rows = {key: row for row, key in enumerate(distinct)}
             inputs["image_index"] = np.array([rows[id(one)] for one in regions])
             regions = list(distinct.values())
-        return BatchFeature(inputs | self.pad_regions(regions), tensor_type=return_tensors)
+        batch = BatchFeature(inputs | self.pad_regions(regions, dtype), tensor_type=return_tensors)
+        return BatchFeature({name: value[0] for name, value in batch.items()}) if is_one_example else batch
 
-    def cached_regions(self, images: Sequence[Any], questions: Sequence[str]) -> list[Any]:
-        """For each image, its regions or else itself. A checkpoint's own code has no cache: `hf_mcan` replaces this."""
-        return list(images)
+    def _from_cache(self, images: Sequence, questions: Sequence[str], offered: Tensor | None) -> list:
+        """Each image, or its regions if the cache has all that its question needs."""
+        found = [self.cache.regions(self, image) for image in images]
+        is_enough = self.can_answer_from(found, questions, offered)
+        return [own if own and enough else image for own, enough, image in zip(found, is_enough, images, strict=True)]
+
+    def can_answer_from(
+        self, regions: Sequence[object], questions: Sequence[str], offered: Tensor | None
+    ) -> list[bool]:
+        """For each question, whether stored regions serve without their picture."""
+        if self.question_encoder is None:
+            return [True] * len(questions)
+        return [one is not None for one in self.cache.question_inputs(self, regions, questions, offered)]
 
     def token_ids(self, questions: Sequence[str], max_length: int | None = None) -> list[list[int]]:
         """Each question's ids. With `max_length`, they are cut there."""
@@ -174,51 +212,35 @@ class MCANProcessor(ProcessorMixin):
         input_ids[mask] = [token for one in ids for token in one]
         return {"input_ids": input_ids, "attention_mask": mask.astype(np.int64)}
 
-    def pad_regions(self, regions: Sequence[Any], dtype: Any = np.float32) -> dict[str, np.ndarray]:
-        if self.encoder is not None and self.encoder.gives_pixels:
-            if not all(hasattr(one, "rgb") for one in regions):
-                raise InputError("This model owns its whole image encoder, so it takes pictures and not regions.")
-            pixels = torch.from_numpy(np.stack([one.rgb for one in regions]))
-            return {"pixel_values": self.encoder.normalizer(pixels).contiguous().numpy()}
-        # A checkpoint's own code has its own `Regions` class, so look for the attribute and not the type.
-        images = [one if hasattr(one, "features") else Regions(one) for one in regions]
-        for identity in {image.encoder for image in images}:
+    def pad_regions(self, regions: Sequence[Encoded], dtype: type | None = np.float32) -> dict[str, np.ndarray]:
+        for identity in {getattr(one, "encoder", None) for one in regions}:
             self.check_source(identity)
-        if len(widths := {image.features.shape[1] for image in images}) > 1:
-            raise InputError(f"The regions have different widths: {sorted(widths)}.")
-        counts = np.array([len(image.features[: self.max_regions]) for image in images])
-        mask = np.arange(max(counts.max(), 1)) < counts[:, None]
-        features = np.zeros((*mask.shape, widths.pop()), dtype)
-        for row, image, count in zip(features, images, counts, strict=True):
-            row[:count] = image.features[:count]
-        inputs = {"visual_feats": features, "visual_attention_mask": mask.astype(np.int64)}
-        boxes = [image.boxes[: self.max_regions] for image in images if image.boxes is not None]
-        if len(boxes) == len(images):
-            inputs["visual_pos"] = np.zeros((*mask.shape, 4), np.float32)
-            inputs["visual_pos"][mask] = np.concatenate(boxes)
-        wholes = [image.whole for image in images]
-        if all(whole is not None and whole < count for whole, count in zip(wholes, counts, strict=True)):
-            inputs["whole_region"] = np.array(wholes)
-        return inputs
+        if self.encoder is None:
+            return pad_regions(list(map(as_regions, regions)), self.max_regions, dtype)
+        return self.encoder.batch(regions, self.max_regions, dtype)
 
-    def read_with_pictures(
-        self, regions: Sequence[Any], questions: Sequence[str], words: int, choice_mask: torch.Tensor | None = None
-    ) -> dict[str, np.ndarray]:
-        """What any question encoder gives. `regions` are from `to_regions`, which encodes the pictures for it."""
-        if self.question_encoder is None:
-            return {}
-        states: list[Any] = [getattr(one, "word_states", None) for one in regions]
+    def _read_with_pictures(
+        self, reader: QuestionEncoder, regions: Sequence[Encoded], questions: Sequence[str], offered: Tensor | None
+    ) -> list[np.ndarray]:
+        """What the question encoder gives for each question: from the cache, or from the `patches` of its image."""
+        found = self.cache.question_inputs(self, regions, questions, offered)
         rows_by_picture: dict[int, list[int]] = {}
-        for row in (row for row, own in enumerate(states) if own is None):
-            if getattr(regions[row], "patches", None) is None:
+        for row, own in enumerate(found):
+            if own is None:
+                rows_by_picture.setdefault(id(regions[row]), []).append(row)
+        rows = []
+        states = []
+        for own_rows in rows_by_picture.values():
+            patches = getattr(regions[own_rows[0]], "patches", None)
+            if patches is None:
                 raise InputError(NEEDS_PICTURES)
-            rows_by_picture.setdefault(id(regions[row]), []).append(row)
-        for rows in rows_by_picture.values():
-            patches = regions[rows[0]].patches[None]
-            read = self.question_encoder.encode_questions(patches, [questions[row] for row in rows])
-            for row, own in zip(rows, read, strict=True):
-                states[row] = own
-        return self.question_encoder.model_inputs(states, words, self.answers, choice_mask)
+            rows += own_rows
+            states += reader.encode_questions(patches[None], [questions[row] for row in own_rows])
+        if rows:
+            inputs = reader.question_inputs(states, self.answers, None if offered is None else offered[rows])
+            for row, own in zip(rows, inputs, strict=True):
+                found[row] = own
+        return found
 
     @property
     def gives_word_states(self) -> bool:
@@ -262,60 +284,63 @@ class MCANProcessor(ProcessorMixin):
         if identity and expected and (INT8 in identity) != (INT8 in expected):
             warnings.warn(f"These features have another precision than the model's own: {identity}.", stacklevel=1)
 
-    def to_regions(self, images: Sequence[Any], timeout: float | None = None) -> list[Any]:
+    def to_regions(self, images: Sequence[Picture | Encoded | Tensor], timeout: float | None = None) -> list:
         """Encode each distinct image once, and let ready-made regions through.
 
         The last picture's regions are kept, so that further questions about it do not encode it again.
         """
         keys = [image if isinstance(image, str | Path) else id(image) for image in images]
-        found = dict(zip(keys, images, strict=True))
+        found: dict = dict(zip(keys, images, strict=True))
         for image in found.values():
             self._check_bare_regions(image)
-        if not (unencoded := [key for key, image in found.items() if not _is_regions(image)]):
+        unencoded = [key for key, image in found.items() if not _is_regions(image)]
+        if not unencoded:
             return list(images)
         if self.encoder is None:
             raise InputError(
                 "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
                 "way, or train one with an encoder."
             )
-        parts, contents, known = self._frozen_parts(), {}, dict([self._last_picture] if self._last_picture else [])
-        new: dict[tuple, dict[int, np.ndarray]] = {}
+        parts = self._frozen_parts()
+        resizers = {part.image_size: part.resize for part in parts}
+        known = dict(self._last_picture)
+        contents = {}
+        new = {}
         for key in unencoded:
             opened = read_picture(found[key], timeout, self.encoder.least_side)
-            pixels = {size: part.resize(opened) for size, part in {one.image_size: one for one in parts}.items()}
+            pixels = {size: resize(opened) for size, resize in resizers.items()}
             contents[key] = (*(part.identity for part in parts), *(one.tobytes() for one in pixels.values()))
-            new |= {} if contents[key] in known else {contents[key]: pixels}
-        known.update(zip(new, self._encode(self.encoder, list(new.values())) if new else (), strict=True))
-        self._last_picture = (last := contents[unencoded[-1]]), known[last]
+            if contents[key] not in known:
+                new[contents[key]] = pixels
+        if new:
+            known.update(zip(new, self._encode(self.encoder, list(new.values())), strict=True))
+        last = contents[unencoded[-1]]
+        self._last_picture = {last: known[last]}
         return [known[contents[key]] if key in contents else found[key] for key in keys]
 
-    def _encode(self, encoder: ImageEncoder, pictures: list[dict[int, np.ndarray]]) -> Iterable[Any]:
+    def _encode(self, encoder: ImageEncoder, pictures: list[dict[int, np.ndarray]]) -> Iterable[Encoded]:
         """Each picture is given by the sizes that are needed of it."""
         regions: Iterable = encoder.encode(one[encoder.image_size] for one in pictures)  # lazily
-        if (reader := self.question_encoder) is None:
+        reader = self.question_encoder
+        if reader is None:
             return regions
         patches = reader.encode_images([one[reader.image_size] for one in pictures])
         if reader.has_tower_of(encoder):
             regions = reader.regions(patches, encoder)
         return [replace(one, patches=own) for one, own in zip(regions, patches, strict=True)]
 
-    def _check_bare_regions(self, image: Any) -> None:
+    def _check_bare_regions(self, image: object) -> None:
         """A 2-D array of floats is always regions. It names no encoder, so only its length can show a mistake."""
         if self.encoder is None or not isinstance(image, np.ndarray | torch.Tensor) or not _is_regions(image):
             return
-        count = self.encoder.grid**2 + 1 if self.encoder.grid else DETECTIONS
+        count = self.encoder.region_count
         as_picture = "If it is a grey picture, give it as a PIL image."
         if self.question_encoder is not None:
             raise InputError(f"A 2-D array of floats is regions. {NEEDS_PICTURES} {as_picture}")
-        if len(image) not in (count, self.max_regions) and not self.encoder.tuned_blocks:
+        if count and len(image) not in (count, self.max_regions):
             raise InputError(
                 f"A 2-D array of floats is regions, and this model takes {count}, not {len(image)}. {as_picture}"
             )
-
-    def resize(self, image_size: int | None, grid: int | None) -> None:
-        """Let the frozen encoders see pictures at another size, or in another grid."""
-        self.encoder = self.encoder and self.encoder.resized(image_size, grid)
-        self.question_encoder = self.question_encoder and self.question_encoder.resized(image_size, None)
 
     def to(self, device: torch.device | str) -> Self:
         """Choose where images are encoded."""
@@ -323,39 +348,51 @@ class MCANProcessor(ProcessorMixin):
             part.to(device)
         return self
 
-    def _frozen_parts(self) -> list[ImageEncoder]:
+    def _frozen_parts(self) -> list[FrozenEncoder]:
         return [part for part in (self.encoder, self.question_encoder) if part]
 
-    def _subfolder(self, part: ImageEncoder) -> str:
+    def _subfolder(self, part: FrozenEncoder) -> str:
         """Where a part from a local folder is copied to. One checkpoint is copied once."""
         reader = self.question_encoder
-        return reader.saved_as if reader and reader.revision == part.revision else ENCODER_FOLDER
+        return reader.kind if reader and reader.revision == part.revision else ImageEncoder.kind
 
-    def _settings_of(self, part: ImageEncoder) -> dict[str, Any]:
+    def _settings_of(self, part: FrozenEncoder | None) -> dict | None:
+        if part is None:
+            return None
         return part.to_dict() | ({"name": self._subfolder(part)} if part.is_local else {})
 
-    def to_dict(self) -> dict[str, Any]:
-        reader = self.question_encoder
+    def _optional_code(self) -> list:
+        """The classes that its encoders run, and that the processor does not import."""
+        imported = _files_of(MCANProcessor)
+        code = [one for part in self._frozen_parts() for one in part.code]
+        return [one for one in code if one.__module__.startswith(f"{__package__}.") and not _files_of(one) <= imported]
+
+    def to_dict(self) -> dict:
+        module = PROCESSOR_WITH_PARTS if self._optional_code() else "processor"
         return {
+            "format_version": FORMAT_VERSION,
             "processor_class": MCANProcessor.__name__,
-            "auto_map": {"AutoProcessor": f"processor.{MCANProcessor.__name__}"},
-            "encoder": self.encoder and self._settings_of(self.encoder),
-            **({reader.saved_as: self._settings_of(reader)} if reader else {}),
-            **({"is_unmixed": True} if self.is_unmixed else {}),
-            "cuts_questions": self.cuts_questions,
+            "auto_map": {"AutoProcessor": f"{module}.{MCANProcessor.__name__}"},
+            "encoder": self._settings_of(self.encoder),
+            "question_encoder": self._settings_of(self.question_encoder),
             "answers": self.answers,
             "max_question_length": self.max_question_length,
+            "cuts_questions": self.cuts_questions,
             "max_regions": self.max_regions,
             "feature_source": self.feature_source,
+            "is_unmixed": self.is_unmixed,
         }
 
-    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> Any:
+    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: object) -> list[str]:
         """Also copy the processor's code, and an encoder that came from a local folder."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        source = inspect.getfile(MCANProcessor)
-        for file in (source, *get_relative_import_files(source)):
-            shutil.copyfile(file, folder / Path(file).name)
+        classes = [*self._optional_code(), MCANProcessor]
+        for file in set().union(*map(_files_of, classes)):
+            shutil.copyfile(file, folder / file.name)
+        if len(classes) > 1:
+            lines = [f"from .{Path(inspect.getfile(one)).stem} import {one.__name__}\n" for one in classes]
+            (folder / f"{PROCESSOR_WITH_PARTS}.py").write_text("".join(lines), encoding="utf-8")
         for part in self._frozen_parts():
             if part.is_local:
                 part.copy_to(folder / self._subfolder(part))
@@ -366,15 +403,23 @@ class MCANProcessor(ProcessorMixin):
         return files
 
     @classmethod
+    def get_processor_dict(cls, pretrained_model_name_or_path: str | Path, **kwargs: object) -> tuple[dict, dict]:
+        where = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision", "subfolder") if key in kwargs}
+        stored, kwargs = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
+        if stored:
+            stored = HOOKS["upgrade"](
+                stored, lambda: PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **where)[0]
+            )
+        if stored.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise InputError(f"{pretrained_model_name_or_path} was saved by a later release. Upgrade hf_mcan.")
+        return stored, kwargs
+
+    @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
+        processor = loaded[0] if isinstance(loaded, tuple) else loaded
         hub = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision") if key in kwargs}
-        processor, subfolder = loaded[0] if isinstance(loaded, tuple) else loaded, kwargs.get("subfolder", "")
-        if (
-            isinstance(processor.question_encoder, Grounder) and not processor.answers
-        ):  # format 1 had them in the model's config alone
-            config = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, subfolder=subfolder, **hub)[0]
-            processor.answers = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
+        subfolder = kwargs.get("subfolder", "")
         for part in processor._frozen_parts():
             part._hub = {key: value for key, value in hub.items() if key in HUB_OPTIONS}
             if part.is_local and part.name in PART_FOLDERS:
@@ -386,7 +431,13 @@ class MCANProcessor(ProcessorMixin):
         """Nothing to do: the code is always saved."""
 
 
-def _is_regions(value: Any) -> bool:
+def _files_of(one: type) -> set[Path]:
+    """A class's file, and the siblings that it imports."""
+    source = inspect.getfile(one)
+    return {Path(source), *map(Path, get_relative_import_files(source))}
+
+
+def _is_regions(value: object) -> bool:
     """A 2-D array of floats is an image's regions. One of integers is a grey picture."""
     if isinstance(value, np.ndarray):
         return value.ndim == 2 and value.dtype.kind == "f"

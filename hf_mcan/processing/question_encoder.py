@@ -1,21 +1,19 @@
 """A frozen question encoder that reads the picture too, so that its word states already hold much of the answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .backbones import BACKBONES
-from .encoder import ImageEncoder
+from .backbones import grid_features
+from .encoder import FrozenEncoder, ImageEncoder, check_sizes, normalization, register_kind
 from .errors import InputError
-from .networks import grid_features
-from .packing import with_packed_weights
-from .pretrained import loading
+from .pretrained import aside_from_training, load_whole, loading
 from .regions import Regions, boxes_with_whole
 
 BLIP_VQA = "Salesforce/blip-vqa-base"
@@ -23,29 +21,80 @@ IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
 BATCH_SIZE = 32
 
 
-def reads_pictures(name: str | PathLike, **hub: Any) -> bool:
-    """Whether this checkpoint is a `QuestionEncoder`, and not a model of text alone."""
-    with loading(str(name)):
-        model_type = PreTrainedConfig.get_config_dict(str(name), **hub)[0].get("model_type")
-    return model_type in BACKBONES and BACKBONES[model_type].question_encoder is not None
+class QuestionNetwork(nn.Module):
+    """How one architecture reads questions with their pictures. A subclass supplies `encode_questions`."""
 
+    model_class: ClassVar[type[PreTrainedModel] | str] = "AutoModel"  # the class of `self.model`, or its name
+    gives_patches: ClassVar[bool] = False  # whether `encode_images` gives a class token's state and then the patches'
 
-@dataclass(eq=False)
-class QuestionEncoder(ImageEncoder):
-    """It is pinned, saved and found again as an image encoder is."""
+    def __init__(self, name: str, dtype: torch.dtype, **hub: object) -> None:
+        super().__init__()
+        self.model = load_whole(self.model_class, name, dtype, **hub)
+        self.tokenizer = self.load_tokenizer(name, **hub)
 
-    saved_as: ClassVar[str] = "question_encoder"  # its key in the processor's settings, and the folder of its copy
-
-    _embedding: Tensor | None = field(default=None, repr=False)
+    @staticmethod
+    def load_tokenizer(name: str, **hub: object) -> PreTrainedTokenizerBase:
+        with loading(name):
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
 
     @classmethod
-    def from_name(
-        cls, name: str | PathLike, grid: int | None = None, image_size: int | None = None, **hub: Any
-    ) -> Self:
-        encoder = super().from_name(name, grid, image_size or IMAGE_SIZE, **hub)
-        if encoder.backbone.question_encoder is None:
+    def load_token_vectors(cls, name: str, **hub: object) -> Tensor:
+        """The (vocabulary, width) table from which an answer's text vector is made."""
+        return load_whole(cls.model_class, name, torch.float32, **hub).get_input_embeddings().weight
+
+    def tokenize(self, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        options = {"padding": True, "split_special_tokens": True, "verbose": False}
+        tokens = self.tokenizer(list(questions), return_tensors="pt", **options).to(self.model.device)
+        longest = tokens.input_ids.shape[1]
+        limit = self.model.config.get_text_config().max_position_embeddings
+        if longest > limit:
+            raise InputError(f"A question has {longest:,} tokens, and the question encoder reads {limit}. Shorten it.")
+        return tokens.input_ids, tokens.attention_mask
+
+    def encode_images(self, pixel_values: Tensor) -> Tensor:
+        """Whatever can be computed once for all of a picture's questions."""
+        return pixel_values
+
+    def encode_questions(self, images: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """The (questions, words, width) states. Each encoded image in turn has an equal share of the questions."""
+        raise NotImplementedError
+
+
+QUESTION_NETWORKS: dict[str, type[QuestionNetwork]] = {}  # by `model_type`
+
+
+def register_question_encoder(model_type: str, network: type[QuestionNetwork]) -> None:
+    QUESTION_NETWORKS[model_type] = network
+
+
+def reads_pictures(name: str | PathLike, **hub: object) -> bool:
+    """Whether this checkpoint is a `QuestionEncoder`, and not a model of text alone."""
+    with loading(str(name)):
+        return PreTrainedConfig.get_config_dict(str(name), **hub)[0].get("model_type") in QUESTION_NETWORKS
+
+
+@dataclass(eq=False, kw_only=True)
+class QuestionEncoder(FrozenEncoder):
+    """Turns a question and its picture into the words' states. Its `network` is a `QuestionNetwork`."""
+
+    kind: ClassVar[str] = "question_encoder"
+
+    @classmethod
+    def from_name(cls, name: str | PathLike, image_size: int | None = None, **hub: object) -> Self:
+        fields, _, preprocessing = cls._pin(name, hub)
+        encoder = cls(**fields, **normalization(preprocessing), image_size=IMAGE_SIZE).resized(image_size)
+        if encoder.model_type not in encoder.networks():
             raise InputError(f"{name} is a {encoder.model_type} model, which cannot answer questions.")
         return encoder
+
+    @staticmethod
+    def networks() -> dict[str, type[QuestionNetwork]]:
+        return QUESTION_NETWORKS
+
+    def resized(self, image_size: int | None) -> Self:
+        image_size = self.image_size if image_size is None else image_size
+        check_sizes(image_size, None)
+        return replace(self, image_size=image_size)
 
     @property
     def identity(self) -> str:
@@ -53,35 +102,31 @@ class QuestionEncoder(ImageEncoder):
         return f"{name}@{self.revision[:16]} ({self.image_size} px{self.rounding})"
 
     @property
-    def network_class(self) -> Any:
-        return self.backbone.question_encoder
+    def network_class(self) -> type[QuestionNetwork]:
+        if self.model_type not in self.networks():
+            raise InputError(
+                f"The architecture {self.model_type!r} is not a known question encoder. "
+                "`hf_mcan.register_question_encoder` adds one."
+            )
+        return self.networks()[self.model_type]
+
+    def _load_network(self) -> nn.Module:
+        name, hub = self.source()
+        return self.network_class(name, self.dtype, **hub)
 
     @property
-    def network(self) -> Any:
-        if self._network is None:
-            name, hub = self.source()
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                network = self.network_class(name, self.dtype, **hub)
-                self._network = with_packed_weights(network.eval().to(self._device), self.runs_in_int8)
-        return self._network
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_embedding": None}
-
-    @property
-    def width(self) -> int:
-        """Of a word's state."""
+    def text_config(self) -> PreTrainedConfig:
         name, hub = self.source()
         with loading(name):
-            return AutoConfig.from_pretrained(name, trust_remote_code=False, **hub).get_text_config().hidden_size
+            return AutoConfig.from_pretrained(name, trust_remote_code=False, **hub).get_text_config()
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
         name, hub = self.source()
         return self.network_class.load_tokenizer(name, **hub)
 
     def has_tower_of(self, encoder: ImageEncoder | None) -> bool:
-        """If so, one pass over a picture serves both."""
-        if encoder is None or encoder.tuned_blocks:
+        """Whether one pass over a picture serves both."""
+        if type(encoder) is not ImageEncoder or not self.network_class.gives_patches:
             return False
         return all(getattr(self, name) == getattr(encoder, name) for name in ("revision", "image_size", "rounding"))
 
@@ -91,15 +136,16 @@ class QuestionEncoder(ImageEncoder):
         batches = torch.from_numpy(np.stack(pixels)).split(self.batch_size)
         return torch.cat([self.network.encode_images(self.normalizer(one).to(self._device)) for one in batches])
 
-    def regions(self, patches: Tensor, encoder: Any) -> list[Regions]:
+    def regions(self, patches: Tensor, encoder: ImageEncoder) -> list[Regions]:
         """What an encoder with this tower gives for the encoded images."""
         grid = encoder.grid
-        features = grid_features(patches.float(), 1, None, grid)
+        assert grid is not None
+        features = grid_features(patches.float(), 1, None, grid).cpu().numpy()
         return [Regions(one, boxes_with_whole(grid), (grid, grid), encoder.identity) for one in features]
 
     @torch.inference_mode()
     def encode_questions(self, patches: Tensor, questions: Sequence[str]) -> list[np.ndarray]:
-        """Each question's (words, width) states. The encoded images take equal parts of the questions in turn."""
+        """Each question's (words, width) states. The encoded images take equal shares of the questions in turn."""
         size = BATCH_SIZE if len(patches) == 1 else len(questions)
         found = []
         for start in range(0, len(questions), size):
@@ -109,26 +155,29 @@ class QuestionEncoder(ImageEncoder):
             found += [own[:length] for own, length in zip(states.float().cpu().numpy(), lengths, strict=True)]
         return found
 
-    def model_inputs(
-        self, states: Sequence[np.ndarray], words: int, answers: Sequence[str], offered: Tensor | None
-    ) -> dict[str, np.ndarray]:
-        """What `forward` takes of some questions' states, in a batch of so many words."""
-        return {"text_feats": padded_states(states, words)}
+    def question_inputs(
+        self, states: list[np.ndarray], answers: Sequence[str], offered: Tensor | None
+    ) -> list[np.ndarray]:
+        """What the model takes of each question's states."""
+        return states
+
+    def batch(self, inputs: Sequence[np.ndarray], words: int, dtype: type | None) -> dict[str, np.ndarray]:
+        """Those as inputs of the model. A question that was cut loses the states of its last words."""
+        dtype = dtype or np.result_type(*{one.dtype for one in inputs}).type
+        padded: np.ndarray = np.zeros((len(inputs), words, inputs[0].shape[1]), dtype)
+        for row, own in zip(padded, inputs, strict=True):
+            row[: len(own)] = own[:words]
+        return {"text_feats": padded}
 
     def answer_vectors(self, answer_tokens: Sequence[Sequence[int]]) -> Tensor:
-        """(answers, width): the mean of each answer's tokens in the output embedding, centred and of unit length."""
-        if self._embedding is None:
+        """(answers, width): the mean of each answer's token vectors, centred and of unit length."""
+        if "token_vectors" not in self._loaded:
             name, hub = self.source()
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                embedding = self.network_class.load_output_embedding(name, **hub).detach()
-                self._embedding = embedding - embedding.mean(0)
-        means = [self._embedding[list(tokens)].mean(0) for tokens in answer_tokens]
+            with aside_from_training():
+                table = self.network_class.load_token_vectors(name, **hub).detach()
+                self._loaded["token_vectors"] = table - table.mean(0)
+        means = [self._loaded["token_vectors"][list(tokens)].mean(0) for tokens in answer_tokens]
         return nn.functional.normalize(torch.stack(means), dim=-1)
 
 
-def padded_states(states: Sequence[np.ndarray], words: int) -> np.ndarray:
-    """(questions, words, width). A question that was cut loses the states of its last words."""
-    padded = np.zeros((len(states), words, states[0].shape[1]), states[0].dtype)
-    for row, own in zip(padded, states, strict=True):
-        row[: len(own)] = own[:words]
-    return padded
+register_kind(QuestionEncoder)

@@ -1,7 +1,8 @@
 """What a model gets of one picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ class Regions:
         encoder: The identity of the encoder that made them.
         whole: The row that stands for the whole picture. By default, one that follows a grid's cells.
         patches: The picture, as the processor's question encoder has encoded it.
-        word_states: In their place, its states of the one question that is asked of these regions.
+        digest: Of the picture, if the regions come from a store. The cache finds its questions' states by it.
     """
 
     features: np.ndarray
@@ -30,7 +31,7 @@ class Regions:
     encoder: str | None = None
     whole: int | None = None
     patches: torch.Tensor | None = None
-    word_states: np.ndarray | None = None
+    digest: str | None = None
 
     def __post_init__(self) -> None:
         self.features = _as_floats(self.features)
@@ -57,6 +58,34 @@ class Pixels:
     rgb: np.ndarray
     encoder: str
     patches: torch.Tensor | None = None
+    digest: str | None = None
+
+
+def pad_regions(images: Sequence[Regions], most: int | None, dtype: type | None) -> dict[str, np.ndarray]:
+    """A batch of the first `most` regions of each image. Without a `dtype`, the features keep their own."""
+    widths = {image.features.shape[1] for image in images}
+    if len(widths) > 1:
+        raise InputError(f"The regions have different widths: {sorted(widths)}.")
+    counts = np.array([len(image.features[:most]) for image in images])
+    mask = np.arange(max(counts.max(), 1)) < counts[:, None]
+    features = np.zeros((*mask.shape, widths.pop()), dtype or np.result_type(*{one.features.dtype for one in images}))
+    for row, image, count in zip(features, images, counts, strict=True):
+        row[:count] = image.features[:count]
+    inputs = {"visual_feats": features, "visual_attention_mask": mask.astype(np.int64)}
+
+    boxes = [image.boxes[:most] for image in images if image.boxes is not None]
+    if len(boxes) == len(images):
+        inputs["visual_pos"] = np.zeros((*mask.shape, 4), np.float32)
+        inputs["visual_pos"][mask] = np.concatenate(boxes)
+    wholes = [image.whole for image in images]
+    if all(whole is not None and whole < count for whole, count in zip(wholes, counts, strict=True)):
+        inputs["whole_region"] = np.array(wholes)
+    return inputs
+
+
+def as_regions(image: Regions | Pixels | np.ndarray | torch.Tensor) -> Regions:
+    """A checkpoint's own code has its own `Regions` class, so this goes by the attribute and not by the type."""
+    return cast(Regions, image) if hasattr(image, "features") else Regions(_as_floats(image))
 
 
 def boxes_with_whole(grid: int) -> np.ndarray:
@@ -68,6 +97,6 @@ def grid_boxes(rows: int, columns: int) -> np.ndarray:
     return (np.stack([left, top, left + 1, top + 1], 1) / [columns, rows, columns, rows]).astype(np.float32)
 
 
-def _as_floats(values: Any) -> np.ndarray:
+def _as_floats(values: object) -> np.ndarray:
     array = values.detach().cpu().float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
     return array if array.dtype == np.float16 else array.astype(np.float32, copy=False)

@@ -4,56 +4,10 @@ from types import ModuleType
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
-from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2
+from PIL import Image, ImageOps
 
 from .errors import InputError
-from .pixel_values import check_bands, check_size, from_bands
-
-Tag = ExifTags.Base
-
-TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)
-UNSPECIFIED, PREMULTIPLIED, ALPHA = range(3)  # what an extra band is
-UNSIGNED, SIGNED, FLOAT = range(1, 4)
-# The deep greys that Pillow reads rightly, by byte order.
-PILLOWS_GREYS = {
-    b"II": {(12, UNSIGNED), (16, UNSIGNED), (16, SIGNED), (32, SIGNED), (32, FLOAT)},
-    b"MM": {(16, UNSIGNED)},
-}
-
-
-def needs_tifffile(head: bytes, stream: BinaryIO) -> bool:
-    """Pillow reads the tags, so that a plain TIFF needs no other library."""
-    if not head.startswith(TIFF_MARKS):
-        return False
-    if head.startswith(b"MM\0+"):  # Pillow takes a big-endian BigTIFF for a classic one
-        return True
-    try:
-        tags = ImageFileDirectory_v2(head[:16] if head.startswith(b"II+") else head[:8])
-        stream.seek(tags.next)
-        tags.load(stream)
-        return bool(tags.next) or not is_plain_page(tags)
-    except Exception:  # tifffile will say what is wrong with it
-        return True
-
-
-def is_plain_page(tags: ImageFileDirectory_v2) -> bool:
-    """Whether Pillow shows all that the page holds."""
-    bands = tags.get(Tag.SamplesPerPixel, 1)
-    bits = max(tags.get(Tag.BitsPerSample, [1]))
-    number_kind = max(tags.get(Tag.SampleFormat, [UNSIGNED]))
-    colours = tags.get(Tag.PhotometricInterpretation, WHITE_IS_ZERO)
-    extras = tags.get(Tag.ExtraSamples, ())
-    if tags.get(Tag.Compression, 1) not in COMPRESSION_INFO:
-        return False
-    if bits > 8 or number_kind != UNSIGNED:
-        return bands == 1 and colours == BLACK_IS_ZERO and (bits, number_kind) in PILLOWS_GREYS[tags.prefix]
-    if bands > 1 and tags.get(Tag.PlanarConfiguration, 1) != 1:
-        return False
-    if colours in (WHITE_IS_ZERO, BLACK_IS_ZERO):
-        return bands == 1 or (bands == 2 and colours == BLACK_IS_ZERO and extras == (ALPHA,))
-    return bands <= 4 and UNSPECIFIED not in extras
+from .pictures import ALPHA, PREMULTIPLIED, RGB, WHITE_IS_ZERO, Tag, check_bands, check_size, from_bands
 
 
 def read_tiff(tifffile: ModuleType, stream: BinaryIO) -> Image.Image:

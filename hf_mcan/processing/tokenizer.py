@@ -6,7 +6,8 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-PAD, UNKNOWN = "[PAD]", "[UNK]"
+PAD = "[PAD]"
+UNKNOWN = "[UNK]"
 _DROPPED = r""".,'!?"()*#:;"""
 _DROPPED_ELSEWHERE = "¿¡‘’“”«»。、「」『』《》؟،।"
 # These scripts put no spaces between words, so each character, with its marks, is a token.
@@ -46,7 +47,8 @@ def has_authors_rule(tokenizer: PreTrainedTokenizerFast) -> bool:
 
 
 def _in_order(backend: Tokenizer) -> list[str]:
-    return sorted(vocabulary := backend.get_vocab(), key=vocabulary.__getitem__)
+    vocabulary = backend.get_vocab()
+    return sorted(vocabulary, key=vocabulary.__getitem__)
 
 
 def _words_of(backend: Tokenizer, questions: Iterable[str]) -> list[str]:
@@ -79,5 +81,6 @@ def _splitter(authors_rule: bool) -> Tokenizer:
     if not authors_rule:
         steps.insert(0, normalizers.NFKC())
         splits.append(pre_tokenizers.Split(Regex(_UNSPACED), "isolated"))
-    backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Sequence(splits)
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     return backend

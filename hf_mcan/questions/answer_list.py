@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..models.configuration_vqa import VQAConfig
 from .references import References, Votes
 
 
@@ -21,16 +22,17 @@ class AnswerList:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names: list[str] = []
-        self._indices: dict[Any, dict[str, int]] = {References.key: {}, Votes.key: {}}
+        self._indices: dict[object, dict[str, int]] = {References.key: {}, Votes.key: {}}
         for name in names:
             self._append(name)
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: VQAConfig) -> Self:
         return cls(config.answers)
 
     def _append(self, name: str) -> None:
-        index, normal_form = len(self.names), Votes.key(name)
+        index = len(self.names)
+        normal_form = Votes.key(name)
         self.names.append(name)
         self._indices[References.key].setdefault(References.key(name), index)
         if name == normal_form or normal_form not in self._indices[Votes.key]:
@@ -56,10 +58,12 @@ class AnswerList:
     def targets(self, answers: Sequence[str], shares: bool = False) -> dict[int, float]:
         """By index, what each known answer earns, or with `shares` its share of the references' weight."""
         references = References.of(answers)
-        indices, weights = self._indices[references.key], references.weights()
+        indices = self._indices[references.key]
+        weights = references.weights()
         totals: dict[int, float] = {}
         for answer, weight in zip(references, weights, strict=True):
-            if (index := indices.get(references.key(answer))) is not None:
+            index = indices.get(references.key(answer))
+            if index is not None:
                 totals[index] = totals.get(index, 0) + weight
         if shares:
             return {index: total / (sum(weights) or 1) for index, total in totals.items()}

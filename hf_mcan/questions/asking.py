@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..models.choices import checked
+from ..models.answers import checked
 from ..support.errors import InputError, listing
 from ..support.outputs import paths_among
 from .image_files import IMAGE_SUFFIXES, pictures_in
@@ -31,6 +31,8 @@ def asked_of(pictures: Any, questions: Sequence[str] | None, choices: Sequence[s
 
 
 def _question(text: str, choices: Sequence[str] | None) -> dict[str, Any]:
-    if found := _WITH_CHOICES.fullmatch(text):
-        text, choices = found[1], [one.strip() for one in found[2].split("|")]
+    found = _WITH_CHOICES.fullmatch(text)
+    if found:
+        text = found[1]
+        choices = [one.strip() for one in found[2].split("|")]
     return {"question": text, "choices": checked(choices or None)}

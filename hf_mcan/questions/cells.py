@@ -19,10 +19,11 @@ _OFA_ANSWER = re.compile(rf"\s*({_SCORE})\|!\+(.+)")  # 0.6|!+dog, with && betwe
 _SCORED = re.compile(rf"{_SCORE} ?[:=|]+ ?[^\W\d].*|.*\S ?(?:[:=|]+ ?{_SCORE}|[(\[]{_SCORE}[)\]])")
 _ARRAY = re.compile(r"(?:array|tensor)\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*)"""
-TEXT_KEYS, SCORE_KEYS = ("answer", "text", "choices", "answers", "ids", "labels"), ("weights", "scores")
+TEXT_KEYS = ("answer", "text", "choices", "answers", "ids", "labels")
+SCORE_KEYS = ("weights", "scores")
 
 
-def as_text(value: Any) -> str | None:
+def as_text(value: object) -> str | None:
     """A cell without its outer spaces, or None if it is empty."""
     if isinstance(value, str):
         return value.strip() or None
@@ -35,7 +36,7 @@ def as_text(value: Any) -> str | None:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def as_answers(value: Any, may_be_list: bool) -> tuple[list[str], list | None]:
+def as_answers(value: object, may_be_list: bool) -> tuple[list[str], list | None]:
     """The references in a cell and any scores: one, a list of texts or records, or an object that holds them."""
     answers, scores = _references(_unpacked(value.strip(), may_be_list) if isinstance(value, str) else value)
     # pandas writes a column of counts so, if it has a gap.
@@ -71,13 +72,15 @@ def _has_packed_scores(text: str) -> bool:
     return any(len(parts) > 1 and all(map(_SCORED.fullmatch, parts)) for parts in splits)
 
 
-def _references(value: Any) -> tuple[list[str], list | None]:
+def _references(value: object) -> tuple[list[str], list | None]:
     if isinstance(value, dict):
         if _are_scores(value):
             return [str(answer).strip() for answer in value], list(value.values())
-        if (key := next((key for key in TEXT_KEYS if key in value), None)) is None:
+        key = next((key for key in TEXT_KEYS if key in value), None)
+        if key is None:
             raise ValueError(f"the answer {str(value)[:80]} is an object with none of the keys {', '.join(TEXT_KEYS)}")
-        if scores := next((value[key] for key in SCORE_KEYS if key in value), None):
+        scores = next((value[key] for key in SCORE_KEYS if key in value), None)
+        if scores:
             return list(map(_answer_in, value[key])), scores
         value = value[key]
     if not isinstance(value, list):
@@ -96,7 +99,7 @@ def _are_scores(cell: dict) -> bool:
     return not is_named and all(re.fullmatch(pattern, str(value)) for value in cell.values())
 
 
-def as_scores(value: Any, answers: int) -> list[float]:
+def as_scores(value: object, answers: int) -> list[float]:
     cells = parsed(value.strip()) if isinstance(value, str) and "[" in value else value
     scores = [float(as_text(cell) or "nan") for cell in (cells if isinstance(cells, list) else [cells])]
     if len(scores) != answers or not all(0 <= score <= 1 for score in scores):
@@ -104,7 +107,7 @@ def as_scores(value: Any, answers: int) -> list[float]:
     return scores
 
 
-def _answer_in(item: Any) -> str:
+def _answer_in(item: object) -> str:
     held = (item[key] for key in TEXT_KEYS[:2] if key in item) if isinstance(item, dict) else iter(())
     return as_text(next(held, item)) or ""
 

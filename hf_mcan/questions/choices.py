@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 from string import ascii_lowercase
-from typing import Any
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..support.errors import InputError, check_choice, listing
 from .cells import as_text, parsed
 
@@ -14,9 +13,10 @@ _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)  # B, (B), 
 Choices = list[str | None]  # an empty one keeps its place until the key has been read
 
 
-def as_choices(cell: Any) -> Choices:
+def as_choices(cell: object) -> Choices:
     if isinstance(cell, str):
-        if (text := cell.strip()) and text[0] not in "[{":
+        text = cell.strip()
+        if text and text[0] not in "[{":
             raise ValueError(
                 f'the choices {text[:80]!r} are not a list. Write them as ["a", "b"], or pass --column choices= to '
                 "leave them out"

@@ -75,7 +75,8 @@ class Columns:
         }
         # A group is usually a column with another role too, such as the image.
         taken = {name_key(name) for role, name in self.chosen.items() if role != "group"}
-        taken |= set(map(name_key, choice_columns := self._choice_columns(by_key, taken)))
+        choice_columns = self._choice_columns(by_key, taken)
+        taken |= set(map(name_key, choice_columns))
         if choice_columns:
             roles["choices"] = choice_columns
         for role, other, usual in [*((role, None, usual) for role, usual in USUAL_NAMES.items()), *BESIDE]:
@@ -100,7 +101,8 @@ class Columns:
 
     def is_header(self, names: Collection[str]) -> bool:
         """A chat may hold its own picture."""
-        roles, keys = self.match(names), set(map(name_key, names))
+        roles = self.match(names)
+        keys = set(map(name_key, names))
         is_plain = not any(set(name) & set("\t|;,") for name in names)  # or it was split at the wrong separator
         has_question = "question" in roles or keys & {"q1", "question1"}
         return bool(has_question and roles.keys() & {"image", "image_id"} or keys & CHAT_NAMES and is_plain)

@@ -2,22 +2,22 @@
 
 import gc
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..support.errors import InputError, reading
-from ..support.files import Paths, as_paths
-from .chats import turns
+from ..support.files import Paths, StrPath, as_paths
 from .columns import Columns
-from .decoding import check_encoding
-from .embedding import PictureFile
 from .image_files import URL, ImageFinder
-from .json_records import read_annotations
-from .layouts import LAYOUTS, layout_of
-from .nested import unnested
-from .source import Embedded, Source
+from .readers.chats import turns
+from .readers.decoding import check_encoding
+from .readers.embedding import PictureFile
+from .readers.json_records import read_annotations
+from .readers.layouts import LAYOUTS, layout_of
+from .readers.nested import unnested
+from .readers.source import Embedded, Source
 from .splits import rows_of_split, split_name, splits_of
 from .tabulating import ROLES, tabulate
 
@@ -26,9 +26,12 @@ if TYPE_CHECKING:
 
 SOURCE_ROW = "source_row"
 
+# A path or a Hub id, several of them, a `Dataset`, a DataFrame, a list of dicts or a dict of columns.
+Data = StrPath | Iterable
+
 
 def load_examples(
-    data: Any,
+    data: Data,
     *,
     images: Paths = None,
     annotations: Paths = None,
@@ -64,8 +67,9 @@ def load_examples(
     """
     from datasets import Image, concatenate_datasets
 
-    is_many = isinstance(data, list | tuple) and not (data and type(data[0]) is dict)
-    sources = list(data) if is_many else [data]
+    sources: list = [data]
+    if isinstance(data, list | tuple) and not (data and type(data[0]) is dict):
+        sources = list(data)
     if not sources:
         raise InputError("No data was given.")
     check_encoding(encoding)
@@ -99,7 +103,8 @@ def _load_one(source: Source, layout: str | None, folders: list[Path], annotatio
     with reading(source.name):
         layout = layout_of(source, layout)
         records = unnested(turns(LAYOUTS[layout].read(source), source.columns, source.name), source.columns)
-        table = tabulate(records, source, annotations, (embedded := PictureFile()).add)
+        embedded = PictureFile()
+        table = tabulate(records, source, annotations, embedded.add)
         vars(source).pop("json", None)  # it may be gigabytes
         finder = ImageFinder(folders, source.path if source.path.is_dir() else source.path.parent)
         pictures = _pictures(table, source, finder, embedded)
@@ -114,7 +119,8 @@ def _load_one(source: Source, layout: str | None, folders: list[Path], annotatio
         examples = Dataset(pa.table(table, schema), DatasetInfo(), fingerprint=uuid.uuid4().hex)
     if pictures is not None:
         examples = concatenate_datasets([examples, pictures], axis=1)
-    examples.info.builder_name, examples.info.description = layout, _how_read(source, layout)
+    examples.info.builder_name = layout
+    examples.info.description = _how_read(source, layout)
     # A data set's one `train` split often holds a whole table, with its `split` column.
     if split and (source.split or split_name(split) in splits_of(examples)):
         return rows_of_split(examples, split, source.name)

@@ -21,7 +21,8 @@ _COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_(\d{12})(\..*)?")
 
 def coco_id(name: str) -> str:
     """`COCO_val2014_000000000042.jpg` is "42". Any other name is unchanged."""
-    return str(int(found[1])) if (found := _COCO_NAME.fullmatch(name)) else name
+    found = _COCO_NAME.fullmatch(name)
+    return str(int(found[1])) if found else name
 
 
 def file_id(path: str | Path) -> str:
@@ -87,7 +88,8 @@ class ImageFinder:
         for cell, path in paths.items():
             if cell.isdecimal() and spellings.setdefault((path, unpadded(cell)), cell) != cell:
                 raise InputError(f"The images {spellings[path, unpadded(cell)]} and {cell} would both be {path}.")
-            if (foreign := _foreign(cell)) and owners.setdefault(path, foreign) != foreign:
+            foreign = _foreign(cell)
+            if foreign and owners.setdefault(path, foreign) != foreign:
                 raise InputError(
                     f"The images {owners[path]} and {cell} would both be {path}. Give --images the folder that holds "
                     "both of their folders."
@@ -96,7 +98,8 @@ class ImageFinder:
 
     def _find(self, cell: str) -> str:
         """The file's path. For a missing file, the path where it was expected."""
-        relative, foreign = cell.removeprefix("file://").replace("\\", "/"), _foreign(cell)
+        relative = cell.removeprefix("file://").replace("\\", "/")
+        foreign = _foreign(cell)
         windows = foreign or PureWindowsPath(cell)
         forms = dict.fromkeys(
             [relative, unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative)]
@@ -124,7 +127,8 @@ def _foreign(cell: str) -> PureWindowsPath | None:
     """The path in a URL, or one from another machine: it is absolute, and its folder is not here."""
     if URL.match(cell) or "/local-files/?d=" in cell:
         return PureWindowsPath("/", unquote(URL.sub("", cell).split("?d=")[-1].partition("?")[0]))
-    path = PureWindowsPath(cell := cell.removeprefix("file://"))
+    cell = cell.removeprefix("file://")
+    path = PureWindowsPath(cell)
     return path if path.drive or (path.root and not Path(cell).parent.is_dir()) else None
 
 

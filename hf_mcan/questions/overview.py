@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..support.errors import listing
 from .answers import NUMBERS
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 BATCH_SIZE = 256  # rows of embedded pictures
 
 
-def picture_keys(examples: Any) -> Iterator[Any]:
+def picture_keys(examples: "Dataset") -> Iterator[Any]:
     """For each example, something that is equal where the picture is."""
     names = [name for name in ("image", "image_id") if name in examples.column_names]
     is_text = all(getattr(examples.features[name], "dtype", None) == "string" for name in names)
@@ -21,7 +24,7 @@ def picture_keys(examples: Any) -> Iterator[Any]:
             yield hash(cell["bytes"] or cell["path"]) if isinstance(cell, dict) else cell
 
 
-def counts_of(examples: Any) -> dict[str, int]:
+def counts_of(examples: "Dataset") -> dict[str, int]:
     names = [name for name in ("answer", "choices") if name in examples.column_names]
     table = examples.select_columns(names).with_format("arrow")[:]
     return {
@@ -33,7 +36,7 @@ def counts_of(examples: Any) -> dict[str, int]:
     }
 
 
-def spellings(examples: Any) -> list[list[str]]:
+def spellings(examples: "Dataset") -> list[list[str]]:
     """Answers that are kept apart, and differ only in number words, articles, or how their words are joined."""
     answers = examples.select_columns(["answer"]).with_format("arrow")[:]["answer"].drop_null().unique().to_pylist()
     groups: dict[str, list[str]] = {}
@@ -45,7 +48,7 @@ def spellings(examples: Any) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def what_was_read(examples: Any) -> str:
+def what_was_read(examples: "Dataset") -> str:
     counts = counts_of(examples)
     parts = ["{questions:,} questions about {pictures:,} pictures, with {answers:,} different answers"]
     parts += ["{multiple_choice:,} are multiple choice"] * bool(counts["multiple_choice"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from .answers import ANNOTATORS, agreement_score, normalize_answer
 
 

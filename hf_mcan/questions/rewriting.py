@@ -3,15 +3,18 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..processing.pictures import suffix_of
 from ..support.files import whole_file
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 BATCH_SIZE = 256
 
 
-def as_records(examples: Any, table: Path) -> list[dict[str, Any]]:
+def as_records(examples: "Dataset", table: Path) -> list[dict[str, Any]]:
     """Paths become relative to `table`, and embedded pictures are saved in a folder beside it."""
     has_several = (
         any(len(answers) > 1 for answers in examples["answers"][:]) or "answer_scores" in examples.column_names

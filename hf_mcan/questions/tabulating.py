@@ -4,16 +4,16 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 from ..processing.pictures import decoded_picture
 from ..processing.processor import MAX_QUESTION_CHARACTERS
 from ..support.errors import InputError
 from .cells import SPREADSHEET_ERRORS, as_answers, as_scores, as_text, parsed
 from .choices import KEYS, as_choices, read_keys
 from .columns import POSITION_NAMES, USUAL_NAMES, Plan, name_key
+from .readers.source import Embedded, Records, Source
 from .references import References
-from .source import Embedded, Records, Source
-from .taught import as_taught
+from .teacher_labels import as_taught
 
 ROLES = tuple(USUAL_NAMES)
 
@@ -27,7 +27,8 @@ def tabulate(
     for row, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{source.name}, row {row}: expected a record with a question, not {str(record)[:80]}.")
-        if (names := tuple(record)) not in plans:
+        names = tuple(record)
+        if names not in plans:
             plan = source.columns.assign(list(names), f"{source.name}, row {row}," if plans else source.name)
             used = [*plan.roles.values(), *plan.choice_columns]
             plans[names] = plan, (others := {_free_name(name): name for name in names if name and name not in used})
@@ -60,18 +61,25 @@ def _free_name(name: str) -> str:
     return f"original_{name}" if name in ROLES else name
 
 
-def _as_kept(cell: Any) -> str | None:
+def _as_kept(cell: object) -> str | None:
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else as_text(cell)
 
 
 def _example(cells: dict[str, Any], annotations: dict) -> dict[str, Any]:
-    answer, answers, scores = cells.pop("answer", None), cells.pop("answers", None), cells.pop("answer_scores", None)
-    image, choices, taught = cells.pop("image", None), cells.pop("choices", None), cells.pop("teacher_answers", None)
+    answer = cells.pop("answer", None)
+    answers = cells.pop("answers", None)
+    scores = cells.pop("answer_scores", None)
+    image = cells.pop("image", None)
+    choices = cells.pop("choices", None)
+    taught = cells.pop("teacher_answers", None)
     example: dict[str, Any] = {role: as_text(cell) for role, cell in cells.items()}
-    example["image"], example["choices"] = _image(image), as_choices(choices) if choices else None
+    example["image"] = _image(image)
+    example["choices"] = as_choices(choices) if choices else None
     question_id = example.get("question_id")
-    if found := annotations.get((question_id, example.get("image_id"))) or annotations.get((question_id, None)):
-        answer, answers = found.get("multiple_choice_answer", found.get("answer")), found.get("answers", answers)
+    found = annotations.get((question_id, example.get("image_id"))) or annotations.get((question_id, None))
+    if found:
+        answer = found.get("multiple_choice_answer", found.get("answer"))
+        answers = found.get("answers", answers)
         example |= {role: as_text(found[role]) for role in ("answer_type", "question_type") if role in found}
     single, single_scores = as_answers(answer, may_be_list=False)
     answers, own_scores = as_answers(answers, may_be_list=True) if answers is not None else ([], None)
@@ -82,7 +90,8 @@ def _example(cells: dict[str, Any], annotations: dict) -> dict[str, Any]:
         raise ValueError("the image is empty")
     if len(example["question"]) > MAX_QUESTION_CHARACTERS:
         raise ValueError(f"the question is over the limit of {MAX_QUESTION_CHARACTERS:,} characters")
-    if errors := SPREADSHEET_ERRORS.intersection((example["question"], *answers)):
+    errors = SPREADSHEET_ERRORS.intersection((example["question"], *answers))
+    if errors:
         raise ValueError(f"{errors.pop()} is a spreadsheet's error. Correct the cell, or empty it")
     example["answers"] = answers
     example["answer_scores"] = as_scores(scores, len(answers)) if scores and answers else None
@@ -105,7 +114,8 @@ def _image(cell: Any) -> Any:
         cell = cell.get("bytes") or cell.get("path") or cell.get("url")
     if isinstance(cell, bytes | Embedded):
         return cell
-    return (text := as_text(cell)) and (decoded_picture(text) or text)
+    text = as_text(cell)
+    return text and (decoded_picture(text) or text)
 
 
 def _resolve_choices(table: dict[str, list], source: Source, plan: Plan) -> None:
@@ -128,7 +138,8 @@ def _resolve_choices(table: dict[str, list], source: Source, plan: Plan) -> None
             if source.choice_key != "text" and len(table["answers"][place]) > 1 and "answers" not in source.roles:
                 raise InputError(f"{source.name}, row {source.rows[place]}: write several right choices as their text.")
             if source.choice_key != "text" or len(table["answers"][place]) == 1 and not table["answer_scores"][place]:
-                table["answers"][place], table["answer_scores"][place] = [answer], None
+                table["answers"][place] = [answer]
+                table["answer_scores"][place] = None
     table["choices"] = [
         list({label_key(one): one for one in row or () if one}.values()) or None for row in table["choices"]
     ]

@@ -9,16 +9,16 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from huggingface_hub import ModelCard
 
 from ..checkpoints import NAMES, pretrained
 from ..features.cache import cache_folder
-from ..models.origin import PROCESSOR_FILES, Origin
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, reading
 from ..support.files import read_json, sha256_of, write_json
+from .origin import PROCESSOR_FILES, Origin
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -72,7 +72,7 @@ class _ConfigSaver:
     base_name: str
     adapter_name: str
 
-    def __call__(self, save_directory: str, **options: Any) -> None:
+    def __call__(self, save_directory: str, **options: object) -> None:
         type(self.config).save_pretrained(self.config, save_directory, **options)
         if self.config.base_model_name_or_path != self.origin.name:  # the config has gone on to another model
             return
@@ -97,7 +97,8 @@ class _ConfigSaver:
 
     def _add_base_settings(self, folder: Path) -> None:
         """With a config and a processor here, `transformers` leaves it to the model's class to find the base."""
-        if config_file := self.origin.find("config.json"):
+        config_file = self.origin.find("config.json")
+        if config_file:
             shutil.copyfile(config_file, folder / "config.json")
         settings = PROCESSOR_FILES[0]
         if not (folder / settings).exists() and self.origin.find(settings):

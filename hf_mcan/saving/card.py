@@ -4,6 +4,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from ..models.configuration_vqa import VQAConfig
 from ..processing.processor import MCANProcessor
 from ..support.escaping import markdown, markdown_table
 from .history import UNNAMED, History, is_hub_id
@@ -36,7 +37,7 @@ print(vqa(image=regions, question="What is in the picture?", top_k=3))"""
 
 
 def model_card(
-    config: Any,
+    config: VQAConfig,
     processor: MCANProcessor | None,
     history: History | None,
     name: str = PLACEHOLDER_ID,
@@ -47,11 +48,12 @@ def model_card(
     encoder = processor.encoder if processor else None
     words = _question_encoder(config, processor, history)
     answers = "; ".join(one[:40] for one in list(config.id2label.values())[:8])
+    experts = _other_experts(config, processor)
     facts = [
         ("Architecture", family),
         ("Images", encoder.identity if encoder else f"{config.visual_feat_dim}-wide regions"),
         ("Questions", words),
-        *([("Mixed with", " and ".join(experts))] if (experts := _other_experts(config, processor)) else []),
+        *([("Mixed with", " and ".join(experts))] if experts else []),
         ("Answers", f"{config.num_labels:,}, such as: {answers}"),
         *(_training_facts(history) if history else []),
     ]
@@ -100,7 +102,7 @@ the training data. Each pretrained model that is named above keeps its own licen
 """
 
 
-def _question_encoder(config: Any, processor: MCANProcessor | None, history: History | None) -> str:
+def _question_encoder(config: VQAConfig, processor: MCANProcessor | None, history: History | None) -> str:
     if config.learns_words:
         return "word vectors"
     if config.text_encoder_config is None:
@@ -110,7 +112,7 @@ def _question_encoder(config: Any, processor: MCANProcessor | None, history: His
     return named if named and named != UNNAMED else f"a {config.text_encoder_config['model_type']} encoder"
 
 
-def _other_experts(config: Any, processor: MCANProcessor | None) -> list[str]:
+def _other_experts(config: VQAConfig, processor: MCANProcessor | None) -> list[str]:
     """Those of a stored ensemble."""
     grounder = processor.question_encoder if processor else None
     experts = [grounder.identity if grounder else "a pretrained VQA model"] * config.has_grounder
@@ -165,7 +167,8 @@ def _standing(history: History, scores: dict[str, Any]) -> list[str]:
             "The record does not say whether it is for these weights, or whether they were trained on its questions."
         ]
     notes = [f"The questions are from {', '.join(history.scored_data or history.data)}."]
-    if repeats := scores["seen_in_training"]:
+    repeats = scores["seen_in_training"]
+    if repeats:
         notes.append(f"Training included {repeats:,} of them, so the score does not show how it does on new data.")
     elif known := scores["on_known_pictures"]:
         notes.append(f"Training included the pictures of {known:,} of them, so it may do worse on new pictures.")
@@ -182,7 +185,7 @@ def _standing(history: History, scores: dict[str, Any]) -> list[str]:
 
 
 def _metadata(
-    config: Any, processor: MCANProcessor | None, history: History | None, name: str, tags: list[str]
+    config: VQAConfig, processor: MCANProcessor | None, history: History | None, name: str, tags: list[str]
 ) -> ModelCardData:
     parts = (processor.encoder, processor.question_encoder) if processor else ()
     bases = [part.name for part in parts if part and not part.is_local]

@@ -9,15 +9,14 @@ from safetensors.numpy import load_file, save_file
 
 from ..features.copies import has_copy_in
 from ..features.joining import Questions
+from ..formats.folders import upgraded_fingerprints
 from ..models.answer_head import VQAForAnswering
 from ..support.errors import reading
 from ..support.files import StrPath
 from ..support.runtime import logger
 from .history import History
 from .loading import record_folder
-from .private import FINGERPRINTS, find_private
-
-OLD_KEYS = {"gists": "text_hashes"}
+from .private import FINGERPRINTS, find_fingerprints
 
 
 def _no_hashes() -> np.ndarray:
@@ -35,10 +34,11 @@ class Fingerprints:
 
     @classmethod
     def load(cls, model: StrPath | None) -> Self:
-        if not (file := find_private(model, FINGERPRINTS)):
+        file = find_fingerprints(model)
+        if not file:
             return cls()
         with reading(file):
-            arrays = {OLD_KEYS.get(key, key): value for key, value in load_file(file).items()}
+            arrays = upgraded_fingerprints(load_file(file))
             return cls(is_complete=bool(arrays.pop("is_complete", False)), **arrays)
 
     @classmethod

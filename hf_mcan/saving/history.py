@@ -15,28 +15,29 @@ from typing import Any, Self
 from huggingface_hub import try_to_load_from_cache
 
 from ..checkpoints import NAMES
+from ..formats.models import weights_as_stored
+from ..formats.runs import upgraded_record
+from ..models.answer_head import VQAForAnswering
 from ..support.errors import reading
 from ..support.files import StrPath, read_json
 
 RECORD = "training.json"
 FEWEST_FOR_A_HEADLINE = 100  # questions; on fewer, the 95% interval is over 20 points wide
-LOCAL_DATA, UNNAMED = "local data", "an unnamed model"
+LOCAL_DATA = "local data"
+UNNAMED = "an unnamed model"
 NAMES_IN_PLAN = ("text_encoder", "grounder", "glove", "from_model")
 
 
-def weights_digest(model: Any) -> str:
+def weights_digest(model: VQAForAnswering) -> str:
     """Of the weights and the answers that they stand for."""
     digest = hashlib.sha256(json.dumps(sorted(model.config.id2label.items())).encode())
-    weights = model.state_dict()
-    if (replaced := getattr(model, "replaced_by_mix", None)) is not None:  # a migrated model keeps its digest
-        weights = {name: value for name, value in weights.items() if not name.startswith("mix.")} | replaced
-    for name, tensor in sorted(weights.items()):
+    for name, tensor in sorted(weights_as_stored(model).items()):
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
     return digest.hexdigest()[:32]
 
 
-def public_names(data: Any) -> list[str]:
+def public_names(data: object) -> list[str]:
     """For the user's own tables and reports: a Hub id whole, and of a local path only its last part."""
     names = []
     for source in data if isinstance(data, list | tuple) else [data]:
@@ -111,8 +112,10 @@ class History:
     is_distilled: bool = False
 
     def __post_init__(self) -> None:
-        self.plan, self.question_encoder = public_plan(self.plan), _named(self.question_encoder)
-        self.data, self.scored_data = _named_data(self.data), self.scored_data and _named_data(self.scored_data)
+        self.plan = public_plan(self.plan)
+        self.question_encoder = _named(self.question_encoder)
+        self.data = _named_data(self.data)
+        self.scored_data = self.scored_data and _named_data(self.scored_data)
         self.ancestors = [
             one | {"name": _named(one["name"])} | ({"data": _named_data(one["data"])} if "data" in one else {})
             for one in self.ancestors
@@ -120,15 +123,13 @@ class History:
         self.teachers = dict(sum((Counter({_named_teacher(one): n}) for one, n in self.teachers.items()), Counter()))
 
     @classmethod
-    def of(cls, model: Any, folder: StrPath | None) -> Self | None:
+    def of(cls, model: VQAForAnswering, folder: StrPath | None) -> Self | None:
         """The record in `folder`, unless the model's weights have changed since."""
         if not folder or not (file := Path(folder, RECORD)).exists():
             return None
         with reading(file):
-            record = read_json(file)
+            record = upgraded_record(read_json(file))
             history = cls(**{one.name: record[one.name] for one in fields(cls) if one.name in record})
-        if history.question_encoder is None and history.plan["text_encoder"] != "none":
-            history.question_encoder = history.plan["text_encoder"]
         return history if history.weights in (None, weights_digest(model)) else None
 
     @property

@@ -1,26 +1,29 @@
 """Opening a saved model for the commands, which accept nothing less than all of it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from safetensors import SafetensorError
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, Pipeline, PreTrainedConfig
 
 from ..checkpoints import located
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import VQAConfig
-from ..models.origin import PROCESSOR_FILES, RECORD_FILES
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, listing, need, reading
 from ..support.files import StrPath
 from .adapters import base_of, is_adapter
 from .history import RECORD
+from .origin import PROCESSOR_FILES, RECORD_FILES
 
 PROCESSOR = "processor_config.json"
 GIVE_THE_PAIR = "Give the pair (model, processor), or to `push_to_hub`, `processor=`."
 
+# A folder or a Hub id, a pipeline, a loaded model, or a model and its processor.
+GivenModel: TypeAlias = StrPath | Pipeline | VQAForAnswering | tuple[VQAForAnswering, MCANProcessor]
 
-def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcessor]:
+
+def load_model(model: StrPath, **hub: object) -> tuple[VQAForAnswering, MCANProcessor]:
     name = located(model)
     path = Path(name)
     if is_adapter(path):
@@ -63,21 +66,23 @@ def load_model(model: StrPath, **hub: Any) -> tuple[VQAForAnswering, MCANProcess
     return network, processor
 
 
-def _load_adapted(folder: Path, **hub: Any) -> tuple[VQAForAnswering, MCANProcessor]:
+def _load_adapted(folder: Path, **hub: object) -> tuple[VQAForAnswering, MCANProcessor]:
     """A `peft` adapter, merged into the model that it names."""
     peft = need("peft", "lora")
     with reading(f"the adapter {folder}"):
         base, revision = base_of(folder)
         network, processor = load_model(base, **hub | {"revision": revision})
         if (folder / PROCESSOR).exists():
-            network.grow_for(processor := MCANProcessor.from_pretrained(folder, trust_remote_code=False, **hub))
+            processor = MCANProcessor.from_pretrained(folder, trust_remote_code=False, **hub)
+            network.grow_for(processor)
         network = peft.PeftModel.from_pretrained(network, folder).merge_and_unload()
     return network.eval(), processor
 
 
-def saved_processor(model: VQAForAnswering, **hub: Any) -> MCANProcessor | None:
+def saved_processor(model: VQAForAnswering, **hub: object) -> MCANProcessor | None:
     """The processor that was saved with a loaded model, if one was. `hub` is for what its loading did not say."""
-    if adapters_own := getattr(model, "adapters_processor", None):
+    adapters_own = getattr(model, "adapters_processor", None)
+    if adapters_own:
         return adapters_own
     origin = model.origin
     if origin is None:
@@ -105,7 +110,7 @@ def record_folder(model: VQAForAnswering) -> Path | None:
     return record.parent if record else None
 
 
-def with_its_processor(given: Any) -> tuple[VQAForAnswering, MCANProcessor]:
+def with_its_processor(given: GivenModel) -> tuple[VQAForAnswering, MCANProcessor]:
     """From a pipeline, a model with its processor, or a model that was loaded from where its processor is."""
     pair = (given.model, given.processor) if hasattr(given, "processor") else given
     model, processor = pair if isinstance(pair, tuple) else (given, None)

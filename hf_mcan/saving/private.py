@@ -5,20 +5,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ..formats.folders import FINGERPRINTS_IN_MODEL
 from ..support.files import StrPath, read_json
 from ..support.folders import FolderFormat
 from ..support.runtime import logger
 from .history import RECORD
 
 SUFFIX = ".private"
-FINGERPRINTS, REPLAY = "fingerprints.safetensors", "replay"
-OLD_NAMES = {FINGERPRINTS: "trained_on.hashes", REPLAY: "rehearsal"}  # of those that lie in the model's own folder
+FINGERPRINTS = "fingerprints.safetensors"
 PRIVATE = FolderFormat(FINGERPRINTS)
 
 
 def recorded_weights(model: Path) -> str | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return digest if str(digest := read_json(model / RECORD)["weights"]).isalnum() else None
+        digest = read_json(model / RECORD)["weights"]
+        return digest if str(digest).isalnum() else None
     return None
 
 
@@ -26,14 +27,15 @@ def private_folder(model: Path) -> Path:
     return Path(f"{model.resolve()}{SUFFIX}")
 
 
-def find_private(model: StrPath | None, name: str) -> Path | None:
-    """A model's `FINGERPRINTS` or `REPLAY`. The digest finds them after its folder is renamed."""
+def find_fingerprints(model: StrPath | None) -> Path | None:
+    """The digest of the model's weights finds them even after its folder is renamed."""
     if not model:
         return None
-    places = [Path(model, OLD_NAMES[name])]
-    if digest := recorded_weights(Path(model)):
+    places = [Path(model, FINGERPRINTS_IN_MODEL)]
+    digest = recorded_weights(Path(model))
+    if digest:
         own = private_folder(Path(model))
-        places += [folder / digest / name for folder in (own, *sorted(own.parent.glob(f"*{SUFFIX}")))]
+        places += [folder / digest / FINGERPRINTS for folder in (own, *sorted(own.parent.glob(f"*{SUFFIX}")))]
     return next(filter(os.path.exists, places), None)  # another user's cannot be entered
 
 

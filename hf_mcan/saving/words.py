@@ -1,22 +1,24 @@
 """A word list in order of first use spells out the first questions, so one that is handed on is sorted."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..models.answer_head import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..processing.tokenizer import has_authors_rule, sort_tokenizer
 
-WORD_TABLE, TOKEN_TABLE = "words.weight", "mentions.tokens"
+WORD_TABLE = "words.weight"
+TOKEN_TABLE = "mentions.tokens"
 
 
 def with_sorted_words(
-    model: Any, processor: MCANProcessor, is_trained: bool
+    model: VQAForAnswering, processor: MCANProcessor, is_trained: bool
 ) -> tuple[dict[str, Tensor], MCANProcessor]:
     """Weights and a processor that give the same answers. A converted model keeps its order until it `is_trained`."""
-    weights, old = model.state_dict(), processor.tokenizer
+    weights = model.state_dict()
+    old = processor.tokenizer
     is_learnt = model.config.learns_words and len(old) <= model.config.vocab_size
     if not is_learnt or (new := sort_tokenizer(old)) is None or (has_authors_rule(old) and not is_trained):
         return weights, processor
@@ -32,7 +34,7 @@ def with_sorted_words(
     return weights, processor
 
 
-def sort_words(model: Any, processor: MCANProcessor, is_trained: bool = True) -> MCANProcessor:
+def sort_words(model: VQAForAnswering, processor: MCANProcessor, is_trained: bool = True) -> MCANProcessor:
     """In the model itself. Returns the processor that goes with it."""
     weights, processor = with_sorted_words(model, processor, is_trained)
     model.load_state_dict(weights)

@@ -3,20 +3,22 @@
 import math
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedTokenizerBase
 
-from ..formats.ensembles import leave_out_probe
+from ..formats.models import leave_out_probe
 from ..models.answer_head import VQAForAnswering
+from ..models.configuration_vqa import VQAConfig
 from ..models.layers import WeightNormLinear
+from ..processing.backbones import grid_features
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
-from ..processing.networks import grid_features
 from ..processing.processor import MCANProcessor
 from ..processing.question_encoder import QuestionEncoder
+from ..processing.tuned_encoder import TunedEncoder
 from ..saving.history import RECORD
 from ..saving.loading import load_model
 from ..saving.words import sort_words
@@ -29,8 +31,9 @@ from ..support.runtime import logger
 from .graphs import Sample, difference, quantize, write_graph
 
 FORMAT_VERSION = 3
-MANIFEST, RUNNER = "export.json", "runner.py"
-GRAPH_NAMES = ("model", "image_encoder", QuestionEncoder.saved_as, Grounder.saved_as)
+MANIFEST = "export.json"
+RUNNER = "runner.py"
+GRAPH_NAMES = ("model", "image_encoder", QuestionEncoder.kind, Grounder.kind)
 GRAPHS = [f"{name}.onnx{end}" for name in GRAPH_NAMES for end in ("", ".data")]
 FILES = (MANIFEST, RUNNER, "tokenizer.json", *(f"{name}_tokenizer.json" for name in GRAPH_NAMES[2:]), *GRAPHS)
 EXPORT = FolderFormat(MANIFEST, FILES, lambda folder: [folder / name for name in FILES if (folder / MANIFEST).exists()])
@@ -60,24 +63,13 @@ class _Logits(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)), whole_region=whole, return_dict=True).logits
 
 
-class _WholeEncoder(nn.Module):
-    """The frozen part of the image encoder, and then the model's own."""
-
-    def __init__(self, encoder: ImageEncoder, blocks: nn.Module) -> None:
-        super().__init__()
-        self.gives_pixels = encoder.gives_pixels
-        self.frozen, self.blocks = encoder.normalizer if self.gives_pixels else encoder.network, blocks
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.blocks(self.frozen(pixels) if self.gives_pixels else self.frozen(pixels)[0])
-
-
 class _SharedTower(nn.Module):
     """The features and boxes, and the `patches` that they come from, which the question encoder reads too."""
 
     def __init__(self, encoder: ImageEncoder) -> None:
         super().__init__()
-        self.normalizer, self.encoder = encoder.normalizer, encoder.grid_encoder()
+        self.normalizer = encoder.normalizer
+        self.encoder = encoder.grid_encoder()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = self.encoder.tokens(self.normalizer(pixels))
@@ -152,7 +144,7 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
             "scores": "sigmoid" if network.config.loss == "bce" else "softmax",
             "image_size": encoder and encoder.image_size,
             "least_side": encoder and encoder.least_side,
-            "question_encoder": reader and {"name": reader.saved_as, "image_size": reader.image_size},
+            "question_encoder": reader and {"name": reader.kind, "image_size": reader.image_size},
             "max_question_length": processor.max_question_length,
             "max_regions": processor.max_regions,
             "int8": int8,
@@ -183,7 +175,10 @@ def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_w
 def _export_encoder(
     encoder: ImageEncoder, blocks: nn.Module | None, is_shared: bool, folder: Path, int8: bool
 ) -> dict[str, float]:
-    module = _SharedTower(encoder) if is_shared else _WholeEncoder(encoder, blocks) if blocks else encoder.network
+    if isinstance(encoder, TunedEncoder) and blocks is not None:
+        module = encoder.followed_by(blocks)
+    else:
+        module = _SharedTower(encoder) if is_shared else encoder.network
     samples = [{"pixels": _pictures(encoder.image_size, count)} for count in (2, 1)]
     outputs = ["features", "boxes", *["patches"] * is_shared]
     return _graph(module.eval(), samples, AXES, outputs, folder / "image_encoder.onnx", int8)
@@ -193,7 +188,7 @@ def _export_question_encoder(
     reader: QuestionEncoder, answers: list[str], is_shared: bool, folder: Path, int8: bool
 ) -> dict[str, float]:
     tokenizer = reader.network.tokenizer
-    _save_tokenizer(tokenizer, None, folder / f"{reader.saved_as}_tokenizer.json")
+    _save_tokenizer(tokenizer, None, folder / f"{reader.kind}_tokenizer.json")
     asked = (["what colour is it?", "is it?", "what is it?"], ["what is it, and what colour?", "is it?"], ["is it?"])
     tokens = (tokenizer(one, padding=True, return_tensors="pt", return_token_type_ids=False) for one in asked)
     pixels = _pictures(reader.image_size, 1)
@@ -201,7 +196,7 @@ def _export_question_encoder(
     module = _GrounderScores(reader, answers) if isinstance(reader, Grounder) else _WordStates(reader)
     samples = [picture | dict(one) for one in tokens]
     axes = AXES | dict.fromkeys(picture, ())
-    return _graph(module.eval(), samples, axes, [module.output], folder / f"{reader.saved_as}.onnx", int8)
+    return _graph(module.eval(), samples, axes, [module.output], folder / f"{reader.kind}.onnx", int8)
 
 
 def _fold_weight_norms(network: nn.Module) -> None:
@@ -209,7 +204,8 @@ def _fold_weight_norms(network: nn.Module) -> None:
     for name, layer in list(network.named_modules()):
         if isinstance(layer, WeightNormLinear):
             plain = nn.Linear(layer.direction.shape[1], layer.direction.shape[0])
-            plain.weight, plain.bias = nn.Parameter(layer.weight.detach()), layer.bias  # type: ignore[assignment]
+            plain.weight = nn.Parameter(layer.weight.detach())
+            plain.bias = layer.bias  # type: ignore[assignment]
             network.set_submodule(name, plain)
 
 
@@ -217,9 +213,10 @@ def _seeded() -> torch.Generator:
     return torch.Generator().manual_seed(0)
 
 
-def _sample(config: Any, batch: int, words: int, regions: int) -> dict[str, Tensor]:
+def _sample(config: VQAConfig, batch: int, words: int, regions: int) -> dict[str, Tensor]:
     """Inputs in which each example is one item shorter than the one before."""
-    random, shorter = _seeded(), torch.arange(batch)[:, None]
+    random = _seeded()
+    shorter = torch.arange(batch)[:, None]
     corners = torch.rand(batch, regions, 2, generator=random) / 2
     grounded = {"grounded_feats": -9 * torch.rand(batch, config.grounded_width, generator=random)}
     states = {"text_feats": torch.randn(batch, words, config.word_dim, generator=random)}
@@ -238,8 +235,9 @@ def _pictures(side: int, count: int) -> Tensor:
     return F.interpolate(coarse, side, mode="bilinear").permute(0, 2, 3, 1).to(torch.uint8).contiguous()
 
 
-def _save_tokenizer(tokenizer: Any, most_tokens: int | None, file: Path) -> None:
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, most_tokens: int | None, file: Path) -> None:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
         raise InputError(f"{type(tokenizer).__name__} has no tokenizer.json form, so it cannot be exported.")
     backend.no_truncation()
     if most_tokens:

@@ -96,7 +96,8 @@ def difference(module: nn.Module, sample: Sample, file: Path) -> float:
 
 def quantize(file: Path) -> None:
     """Store the weights of linear layers and embeddings in int8, and scale each token as `with_packed_weights` does."""
-    ir, rewriter = need("onnxscript", "onnx").ir, need("onnxscript.rewriter", "onnx")
+    ir = need("onnxscript", "onnx").ir
+    rewriter = need("onnxscript.rewriter", "onnx")
 
     made: dict[tuple[str, int], list] = {}  # a decoder's weights are used in two passes
 
@@ -114,7 +115,8 @@ def quantize(file: Path) -> None:
         whole, scales = in_int8(op, rows, WEIGHT_LEVELS, weight.name + ".T" * is_transposed, 1)
         greatest = op.ReduceMax(op.Abs(x), op.Constant(value_ints=[-1]))
         step = op.Max(op.Div(greatest, op.Constant(value_float=float(INPUT_LEVELS))), op.Constant(value_float=1e-8))
-        unit, zero = op.Constant(value_float=1.0), op.Constant(value=ir.tensor(np.array(128, np.uint8)))
+        unit = op.Constant(value_float=1.0)
+        zero = op.Constant(value=ir.tensor(np.array(128, np.uint8)))
         levels = op.QuantizeLinear(op.Div(x, step), unit, zero)
         return op.Mul(op.MatMulIntegerToFloat(levels, whole, unit, scales, zero, _domain="com.microsoft"), step)
 
@@ -122,7 +124,7 @@ def quantize(file: Path) -> None:
         whole, scales = in_int8(op, weight.const_value.numpy(), INPUT_LEVELS, weight.name, 0)
         return op.Mul(op.Cast(op.Gather(whole, ids), to=ir.DataType.FLOAT), op.Gather(scales, ids))
 
-    def is_large(context: Any, weight: Any, **_: Any) -> bool:
+    def is_large(context: Any, weight: Any, **_: object) -> bool:
         value = weight.const_value
         return value is not None and value.dtype == ir.DataType.FLOAT and len(value.shape) == 2 and value.size >= LARGE
 

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi
 
+from ..formats.folders import OLD_CODE_FILES
 from ..processing.pretrained import OTHER_FILES, WEIGHTS
 from ..processing.processor import PART_FOLDERS
 from ..saving.writing import CODE_FILES, CONFIG
@@ -37,7 +38,8 @@ def published_files(hub: HfApi, repo_id: str, revision: str | None, subfolder: s
             except ValueError:  # someone else's file
                 return []
 
-    if listed := content(LIST):
+    listed = content(LIST)
+    if listed:
         return [name for name in present if name in listed]
     if "visual_feat_dim" in content(CONFIG):  # a model of ours from a release that kept no list
         return [name for name in present if _is_part_of_a_model(name)]
@@ -49,4 +51,6 @@ def _is_part_of_a_model(name: str) -> bool:
     is_weights = file in WEIGHTS[:2] or bool(SHARD.fullmatch(file))
     if folder in PART_FOLDERS:
         return is_weights or file in OTHER_FILES
-    return not folder and (is_weights or file in ("processor_config.json", *TOKENIZER_FILES, *CODE_FILES))
+    return not folder and (
+        is_weights or file in ("processor_config.json", *TOKENIZER_FILES, *CODE_FILES, *OLD_CODE_FILES)
+    )

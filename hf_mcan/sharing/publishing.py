@@ -13,7 +13,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ..checkpoints import is_pretrained
-from ..formats.ensembles import leave_out_probe
+from ..formats.models import leave_out_probe
+from ..models.answer_head import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..saving.card import model_card
 from ..saving.history import History
@@ -37,7 +38,7 @@ def publish(model: StrPath, repo_id: str, *, private: bool | None = None, token:
 
 
 def upload(
-    network: Any,
+    network: VQAForAnswering,
     repo_id: str,
     processor: MCANProcessor | None = None,
     *,
@@ -47,15 +48,17 @@ def upload(
     max_shard_size: int | str = "50GB",
     delete_patterns: list[str] | str | None = None,
     **commit_options: Any,
-) -> Any:
+) -> str:
     """What `push_to_hub` does. Without a processor, it takes the one that was saved with the model."""
-    if not (token := token if isinstance(token, str) else get_token()):
+    token = token if isinstance(token, str) else get_token()
+    if not token:
         raise InputError("Publishing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
     hub = HfApi(token=token)
     record = record_folder(network)
     processor = processor or saved_processor(network, token=token)
     if getattr(network, "probe", None) is not None:
-        network, processor = copy.deepcopy(network), copy.copy(processor)
+        network = copy.deepcopy(network)
+        processor = copy.copy(processor)
         leave_out_probe(network, processor)
     history = History.of(network, record)
     weights = None

@@ -19,7 +19,9 @@ ROOM_FOR_TEXT = 2**18  # bytes of a request, beside its picture
 def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) -> Any:
     from fastapi import FastAPI, responses  # it takes half a second to import
 
-    app, limit, uploads = FastAPI(openapi_url=None), max_upload_mb * 2**20, Uploads()
+    app = FastAPI(openapi_url=None)
+    limit = max_upload_mb * 2**20
+    uploads = Uploads()
 
     async def answer(request: Any) -> Any:
         try:
@@ -44,10 +46,12 @@ def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) ->
 
 
 def _job(body: dict[str, Any], limit: int) -> Job:
-    inputs, parameters = body.get("inputs"), body.get("parameters") or {}
+    inputs = body.get("inputs")
+    parameters = body.get("parameters") or {}
     if not (isinstance(inputs, dict) and isinstance(parameters, dict) and isinstance(inputs.get("image"), str)):
         raise InputError('Send {"inputs": {"image": BASE64, "question": TEXT}, "parameters": {"top_k": 5}}.')
-    if unknown := parameters.keys() - {"top_k", "candidate_labels"}:
+    unknown = parameters.keys() - {"top_k", "candidate_labels"}
+    if unknown:
         raise InputError(f"The parameters are top_k and candidate_labels, not {min(unknown)[:80]!a}.")
     digits = "".join(inputs["image"].rpartition(";base64,")[2].split()).rstrip("=")
     try:
@@ -61,7 +65,8 @@ def _job(body: dict[str, Any], limit: int) -> Job:
 
 
 def _shown(explanation: Explanation) -> dict[str, Any]:
-    picture, heat = explanation.picture, explanation.heatmap
+    picture = explanation.picture
+    heat = explanation.heatmap
     assert picture is not None and heat is not None
     levels = [
         {"name": name, "words": level.words, "picture": data_url(overlay(picture, level.heat, least=0))}

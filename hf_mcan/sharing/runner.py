@@ -74,7 +74,8 @@ class Runner:
     def _tokens(self, questions: list[str]) -> dict[str, np.ndarray]:
         rows = self.tokenizer(questions)
         limit = self.settings["max_question_length"]
-        if (longest := max(len(row.ids) for row in rows)) > limit:
+        longest = max(len(row.ids) for row in rows)
+        if longest > limit:
             raise ValueError(f"A question has {longest} tokens, and this model reads {limit}. Shorten it.")
         if not self.has_cut and any(row.overflowing for row in rows):  # only a paper's model has a tokenizer that cuts
             warnings.warn(f"As in this model's paper, questions are cut after {limit} tokens.", stacklevel=1)

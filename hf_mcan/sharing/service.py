@@ -6,23 +6,24 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 from PIL import Image
 
-from ..answering.answerer import Answerer
 from ..answering.explanation import Explanation
+from ..answering.predictor import Predictor
 from ..features.cache import digest_of
-from ..models.choices import checked
+from ..models.answers import checked
 from ..models.pipeline import VQAPipeline
 from ..processing.pictures import read_picture
-from ..processing.processor import MAX_QUESTION_CHARACTERS, SURROGATE
+from ..processing.processor import MAX_QUESTION_CHARACTERS, SURROGATE, Encoded
 from ..support.errors import InputError
 from ..support.servers import Refusal
 
 REMEMBERED_PICTURES = 16
-BATCH_SIZE, MOST_WAITING = 16, 64
-MOST_CHOICES, LONGEST_CHOICE = 32, 1000
+BATCH_SIZE = 16
+MOST_WAITING = 64
+MOST_CHOICES = 32
+LONGEST_CHOICE = 1000
 PREVIEW_SIZE = (1000, 1000)
 
 
@@ -51,14 +52,15 @@ class Job:
 class Service:
     """One thread does all the work, so memory does not grow with the callers."""
 
-    def __init__(self, answerer: Answerer) -> None:
-        if answerer.processor.encoder is None:
+    def __init__(self, predictor: Predictor) -> None:
+        if predictor.processor.encoder is None:
             raise InputError(
                 "This model was trained on ready-made regions and has no image encoder, so it cannot take pictures."
             )
-        self.answerer, self.least_side = answerer, answerer.processor.encoder.least_side
-        self.vqa = VQAPipeline(model=answerer.model, processor=answerer.processor, device=answerer.model.device)
-        self.seen: OrderedDict[str, tuple[Image.Image, Any]] = OrderedDict()
+        self.predictor = predictor
+        self.least_side = predictor.processor.encoder.least_side
+        self.vqa = VQAPipeline(model=predictor.model, processor=predictor.processor, device=predictor.model.device)
+        self.seen: OrderedDict[str, tuple[Image.Image, Encoded]] = OrderedDict()
         self.waiting: queue.Queue[Job] = queue.Queue(MOST_WAITING)
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -80,9 +82,9 @@ class Service:
             for job in (job for job in jobs if job.explains):
                 _settle([job], self._explanation)
 
-    def _look(self, jobs: list[Job]) -> list[tuple[Image.Image, Any]]:
+    def _look(self, jobs: list[Job]) -> list[tuple[Image.Image, Encoded]]:
         """Each job's preview and regions."""
-        processor = self.answerer.processor
+        processor = self.predictor.processor
         processor.token_ids([job.question for job in jobs])  # it refuses a long one before its picture is encoded
         keys = [digest_of(job.content) for job in jobs]
         for key, job in zip(keys, jobs, strict=True):
@@ -104,8 +106,9 @@ class Service:
         return [answers[: job.top_k] for job, answers in zip(jobs, ranked, strict=True)]
 
     def _explanation(self, jobs: list[Job]) -> list:
-        [job], [(picture, regions)] = jobs, self._look(jobs)
-        return [Explanation.of(self.answerer, picture, job.question, regions, job.top_k, job.choices)]
+        [job] = jobs
+        [(picture, regions)] = self._look(jobs)
+        return [Explanation.of(self.predictor, picture, job.question, regions, job.top_k, job.choices)]
 
 
 def _settle(jobs: list[Job], work: Callable[[list[Job]], list]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..answering.answerer import Answerer
+from ..answering.predictor import Predictor
 from ..processing.pictures import read_picture
 from ..questions.image_files import pictures_in
 from ..saving.history import is_hub_id
@@ -34,8 +34,8 @@ def serve(
 
     The page offers its visitors `examples`, which are pictures or folders of them, and `questions`.
     """
-    service = Service(Answerer.load(model, device))
-    about = _about(str(service.answerer.folder), examples, questions)
+    service = Service(Predictor.load(model, device))
+    about = _about(str(service.predictor.folder), examples, questions)
     server = Running(build_routes(service, max_upload_mb, about), port, host=host)
     logger.info(f"Ask at {server.local_url}")
     return server.wait() if block else server

@@ -28,7 +28,8 @@ def choose_device(name: Device = AUTO) -> torch.device:
     if device.type != "cpu":
         if accelerator is None or accelerator.type != device.type:
             raise InputError(f"PyTorch finds no {device.type} device on this machine. Pass --device cpu.")
-        if (device.index or 0) >= (count := torch.accelerator.device_count()):
+        count = torch.accelerator.device_count()
+        if (device.index or 0) >= count:
             raise InputError(f"There is no {device}: this machine's devices are numbered 0 to {count - 1}.")
     if not is_launched():
         return device
@@ -39,7 +40,8 @@ def choose_device(name: Device = AUTO) -> torch.device:
 
 def training_precision(device: torch.device) -> str:
     """`fp32`, `bf16` or `fp16`: what Accelerate's variable says, or else the quickest that the device has."""
-    if asked := os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower():
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
+    if asked:
         check_choice(asked, PRECISIONS, "ACCELERATE_MIXED_PRECISION")
         return PRECISIONS[asked]
     if device.type != "cuda":

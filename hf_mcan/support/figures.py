@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .errors import check_choice, need
 from .files import StrPath
 from .outputs import own_file
 
-BLUE, GREY = "#3572b0", "#6b7480"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BLUE = "#3572b0"
+GREY = "#6b7480"
 
 
 @contextmanager
-def new_figure(width: float, height: float, file: StrPath | None, text: str = "") -> Iterator[Any]:
+def new_figure(width: float, height: float, file: StrPath | None, text: str = "") -> Iterator["Figure"]:
     """A figure that needs no display, is saved to `file` if there is one, and takes no text for mathematics.
 
     It has whichever installed fonts the users' `text` needs.
@@ -23,9 +27,8 @@ def new_figure(width: float, height: float, file: StrPath | None, text: str = ""
         figure = need("matplotlib.figure", "plot").Figure((width, height), dpi=110, layout="constrained")
         yield figure
         if file is not None:
-            check_choice(
-                kind := Path(file).suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes(), "format"
-            )
+            kind = Path(file).suffix[1:].lower() or "png"
+            check_choice(kind, figure.canvas.get_supported_filetypes(), "format")
             with own_file(file) as draft:
                 figure.savefig(draft, format=kind)
 
@@ -38,7 +41,8 @@ def _fonts_for(text: str) -> list[str]:
     ).get_charmap().keys()
     for file in sorted(fonts.findSystemFonts(), key=lambda name: "Regular" not in name) if lacking else []:
         with suppress(OSError, RuntimeError, NotImplementedError):  # a font of bitmaps cannot be drawn
-            if (font := fonts.get_font(file)).scalable and (covered := lacking & font.get_charmap().keys()):
+            font = fonts.get_font(file)
+            if font.scalable and (covered := lacking & font.get_charmap().keys()):
                 fonts.fontManager.addfont(file)
                 families.append(font.family_name)
                 lacking -= covered

@@ -84,11 +84,11 @@ def write_text(target: StrPath, text: str) -> None:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
-def write_json(target: StrPath, value: Any, indent: int | None = 2) -> None:
+def write_json(target: StrPath, value: object, indent: int | None = 2) -> None:
     write_text(target, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
 
 
-def opened(file: StrPath, mode: str = "rb", **options: Any) -> Any:
+def opened(file: StrPath, mode: str = "rb", **options: object) -> Any:
     """To read, through any compression that its name ends in."""
     return LocalFileSystem().open(str(Path(file).absolute()), mode, compression="infer", **options)
 

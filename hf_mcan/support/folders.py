@@ -46,7 +46,8 @@ class FolderFormat:
     def saving(self, folder: StrPath) -> Iterator[Path]:
         """Yield a draft folder, whose files then take the place of the last save's."""
         folder = Path(folder)
-        shutil.rmtree(draft := folder / PARTIAL, ignore_errors=True)
+        draft = folder / PARTIAL
+        shutil.rmtree(draft, ignore_errors=True)
         with writing(folder):
             draft.mkdir(parents=True)
             try:
@@ -80,7 +81,8 @@ class FolderFormat:
                     (folder / parent).rmdir()
 
     def _saved(self, folder: Path) -> dict[str, str | None]:
-        if not (file := self.list_in(folder)).exists():
+        file = self.list_in(folder)
+        if not file.exists():
             return {one.relative_to(folder).as_posix(): None for one in self.unlisted(folder)}
         with reading(file):
             return dict(read_json(file))

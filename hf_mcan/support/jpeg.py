@@ -7,7 +7,8 @@ from PIL.Image import Image
 
 
 def as_jpeg(picture: Image, quality: int = 92) -> bytes:
-    picture.save(jpeg := io.BytesIO(), "JPEG", quality=quality, subsampling=0)
+    jpeg = io.BytesIO()
+    picture.save(jpeg, "JPEG", quality=quality, subsampling=0)
     return jpeg.getvalue()
 
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,7 +16,7 @@ LOCK = f".lock{PARTIAL}"
 NOTED = ".hf-mcan/{}.sha256"  # beside an output: its digest as we wrote it
 
 
-def paths_among(*inputs: Any) -> list[Path]:
+def paths_among(*inputs: object) -> list[Path]:
     """The inputs that are paths, in lists or not. The others are in memory."""
     flat = (one for given in inputs for one in (given if isinstance(given, list | tuple) else [given]))
     return [Path(one) for one in flat if isinstance(one, str | os.PathLike)]
@@ -34,14 +33,16 @@ def check_spared(outputs: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
 
 def _identity(path: StrPath) -> tuple[int, int] | None:
     with suppress(OSError):
-        return (found := Path(path).stat()).st_dev, found.st_ino
+        found = Path(path).stat()
+        return found.st_dev, found.st_ino
     return None
 
 
 def check_ours(*outputs: StrPath | None) -> None:
     """Refuse to replace a file, unless it is empty or still exactly as `own_file` wrote it."""
     for output in filter(Path.exists, paths_among(outputs)):
-        noted = (file := output.resolve()).parent / NOTED.format(file.name)
+        file = output.resolve()
+        noted = file.parent / NOTED.format(file.name)
         if not file.is_file() or (
             file.stat().st_size and not (noted.exists() and noted.read_text() == sha256_of(file))
         ):
@@ -54,7 +55,8 @@ def check_ours(*outputs: StrPath | None) -> None:
 @contextmanager
 def own_file(output: StrPath) -> Iterator[Path]:
     """`whole_file` for an output that the user names, and may edit."""
-    with whole_file(file := Path(output).resolve(), like=file) as draft:
+    file = Path(output).resolve()
+    with whole_file(file, like=file) as draft:
         yield draft
         check_ours(output)
         digest = sha256_of(draft)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 
 # One process may read, encode or score for hours while the rest wait. NCCL's own limit is ten minutes.
 PATIENCE = timedelta(days=1)
+
+Value = TypeVar("Value")
 
 logger = logging.getLogger("hf_mcan")
 logger.addFilter(lambda record: is_main_process())
@@ -48,7 +50,7 @@ def wait_for_everyone() -> None:
     gathered([])
 
 
-def agreed(value: Any) -> Any:
+def agreed(value: Value) -> Value:
     """The main process's value. Another run may be filling a store, so the processes' own views can differ."""
     return gathered([value] if is_main_process() or process_count() == 1 else [])[0]
 
@@ -57,7 +59,7 @@ def my_share(items: list) -> list:
     return items[distributed.get_rank() :: process_count()] if process_count() > 1 else items
 
 
-def progress(items: Iterable | None, description: str, unit: str, **options: Any) -> tqdm:
+def progress(items: Iterable | None, description: str, unit: str, **options: object) -> tqdm:
     """A bar on a terminal's standard error, for work that lasts over a second."""
     hidden = None if is_main_process() else True  # with None, `tqdm` keeps out of log files
     return tqdm(items, description, unit=f" {unit}", delay=1, mininterval=1, disable=hidden, **options)

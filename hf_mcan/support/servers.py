@@ -15,7 +15,8 @@ from .errors import InputError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-MOST_UPLOADS, UPLOAD_SECONDS = 64, 60
+MOST_UPLOADS = 64
+UPLOAD_SECONDS = 60
 
 
 class Refusal(InputError):
@@ -77,7 +78,8 @@ def guarded(app: Any) -> Any:
     async def own_requests(scope: dict, receive: Any, send: Any) -> None:
         headers = Headers(raw=scope.get("headers", []))
         host = headers.get("host", LOOPBACK[0])
-        origin, name = headers.get("origin"), re.sub(r":\d+$", "", host).strip("[]")
+        origin = headers.get("origin")
+        name = re.sub(r":\d+$", "", host).strip("[]")
         is_own = name in LOOPBACK and origin in (None, f"http://{host}")
         await (app if is_own else JSONResponse({"error": "This page answers only itself."}, 403))(scope, receive, send)
 
@@ -92,7 +94,8 @@ class Uploads:
 
     async def json_body(self, request: Any, limit: int) -> dict[str, Any]:
         if len(self.deadlines) >= MOST_UPLOADS:
-            del self.deadlines[oldest := next(iter(self.deadlines))]
+            oldest = next(iter(self.deadlines))
+            del self.deadlines[oldest]
             with suppress(RuntimeError):  # it has just expired
                 oldest.reschedule(0)
         try:
@@ -110,7 +113,8 @@ async def json_body(request: Any, limit: int) -> dict[str, Any]:
     """Refuses a body over `limit` bytes from its header, or as soon as that much has come."""
     from starlette.requests import ClientDisconnect
 
-    refusal, body = Refusal(f"The request is over the limit of {limit / 2**20:.1f} MB.", 413), bytearray()
+    refusal = Refusal(f"The request is over the limit of {limit / 2**20:.1f} MB.", 413)
+    body = bytearray()
     if int(request.headers.get("content-length") or 0) > limit:
         raise refusal
     try:
@@ -121,6 +125,7 @@ async def json_body(request: Any, limit: int) -> dict[str, Any]:
     except ClientDisconnect:
         raise InputError("The caller hung up.") from None
     with suppress(ValueError, RecursionError):
-        if isinstance(content := json.loads(body), dict):
+        content = json.loads(body)
+        if isinstance(content, dict):
             return content
     raise InputError("The request must be a JSON object.")

@@ -13,7 +13,8 @@ from .files import StrPath
 from .outputs import own_file
 
 Records = Sequence[dict[str, Any]]
-EXCEL_ROWS, EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
+EXCEL_ROWS = 2**20 - 1
+EXCEL_CHARACTERS = 2**15 - 1
 
 
 def flat(cell: Any) -> Any:
@@ -21,7 +22,8 @@ def flat(cell: Any) -> Any:
 
 
 def _rows(records: Records) -> Iterator[list]:
-    yield (names := list(dict.fromkeys(name for record in records for name in record)))
+    names = list(dict.fromkeys(name for record in records for name in record))
+    yield names
     for record in records:
         yield [flat(record.get(name)) for name in names]
 
@@ -46,11 +48,13 @@ def _write_parquet(file: Path, records: Records) -> None:
 
 
 def _write_workbook(file: Path, records: Records) -> None:
-    cells, rows = need("openpyxl.cell.cell", "excel"), list(_rows(records))
+    cells = need("openpyxl.cell.cell", "excel")
+    rows = list(_rows(records))
     texts = (cell for row in rows for cell in row if isinstance(cell, str))
     if len(records) > EXCEL_ROWS or any(len(text) > EXCEL_CHARACTERS for text in texts):
         raise InputError(f"Excel holds {EXCEL_ROWS:,} rows and {EXCEL_CHARACTERS:,} characters a cell. Write a .csv.")
-    sheet = (workbook := need("openpyxl", "excel").Workbook(write_only=True)).create_sheet()
+    workbook = need("openpyxl", "excel").Workbook(write_only=True)
+    sheet = workbook.create_sheet()
 
     def as_text(value: str) -> Any:
         cell = cells.WriteOnlyCell(sheet, cells.ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", value))

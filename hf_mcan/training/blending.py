@@ -12,36 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..answering.answerer import Answerer
+from ..answering.predictor import Predictor
+from ..building.model_init import Fit, Weights
 from ..evaluation.summary import Outcome, references_of
 from ..features.joining import Questions
 from ..models.answer_head import VQAForAnswering
-from ..models.choices import NOT_OFFERED, Choices, Offer
+from ..models.answers import NOT_OFFERED, Choices, Offer
 from ..questions.answer_list import AnswerList
 
-SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)  # of the tuned weights
 FEWEST_TO_CHOOSE = 50  # held-out questions
 SCALES = 2 ** torch.linspace(-2, 2, 41)  # of the logits: 1 / temperature
 SHIFTS = torch.linspace(-4, 4, 33)  # which only a sigmoid notices
 # A normal prior keeps a handful of questions from making the scores extreme.
 PRIOR = (SCALES.log()[:, None] / 0.4).square() / 2 + (SHIFTS / 1.5).square() / 2
-
-Weights = dict[str, Tensor]
-
-
-class Fit(NamedTuple):
-    """A trained model, and the weights that it started from. A model from random weights has none to blend with."""
-
-    answerer: Answerer
-    start: Weights | None
-
-    @property
-    def shares(self) -> Sequence[float]:
-        return SHARES if self.start else SHARES[-1:]
-
-
-def trainable_weights(model: VQAForAnswering) -> Weights:
-    return {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 @dataclass(frozen=True)
@@ -64,16 +47,16 @@ class Blend:
             tuned.lerp_(weight.to(tuned), 1 - self.share)
         model.rescale(self.scale, self.shift)
 
-    def applied_to(self, fit: Fit) -> Answerer:
+    def applied_to(self, fit: Fit) -> Predictor:
         """A copy."""
-        model = fit.answerer.model
+        model = fit.predictor.model
         frozen = {id(model.model.words): model.model.words} if model.config.freeze_words else {}
         bare = copy.copy(model)
         for wrapper in ("forward", "_original_forward"):  # Accelerate's are bound to the original
             bare.__dict__.pop(wrapper, None)
         blended = copy.deepcopy(bare, frozen)
         self.fold_into(blended, fit.start)
-        return replace(fit.answerer, model=blended)
+        return replace(fit.predictor, model=blended)
 
 
 class Evidence(NamedTuple):
@@ -84,13 +67,13 @@ class Evidence(NamedTuple):
     calibration_loss: Tensor  # (shares, scales, shifts): how badly the best score says whether it is right
 
     @classmethod
-    def of(cls, fits: Sequence[Answerer], questions: Questions) -> Self:
+    def of(cls, fits: Sequence[Predictor], questions: Questions) -> Self:
         """`fits` has the model at each share."""
         label_loss, calibration_loss = zip(*(_losses(fit, questions) for fit in fits), strict=True)
         return cls(len(questions), torch.stack(label_loss), torch.stack(calibration_loss))
 
 
-def _losses(answerer: Answerer, questions: Questions) -> tuple[Tensor, Tensor]:
+def _losses(predictor: Predictor, questions: Questions) -> tuple[Tensor, Tensor]:
     names: list[str] = []
 
     def allowed_logits(offer: Offer, logits: Tensor, choices: Choices) -> list[Tensor]:
@@ -98,15 +81,16 @@ def _losses(answerer: Answerer, questions: Questions) -> tuple[Tensor, Tensor]:
         logits = logits.float().cpu()
         return list(logits.masked_fill(~offer.masks(choices), NOT_OFFERED) if any(choices) else logits)
 
-    logits = torch.stack(answerer.map(questions, allowed_logits))
+    logits = torch.stack(predictor.map(questions, allowed_logits))
     is_allowed = logits > NOT_OFFERED / 2
-    listed = AnswerList(names or answerer.model.config.answers)
+    listed = AnswerList(names or predictor.model.config.answers)
     earns = torch.from_numpy(listed.dense_targets(references_of(questions)))[:, : logits.shape[1]] * is_allowed
     best = logits.max(1, keepdim=True)
     has_choices = torch.tensor([bool(own) for own in questions.choices])
-    is_softmax = has_choices | (answerer.model.config.loss != "bce")
+    is_softmax = has_choices | (predictor.model.config.loss != "bce")
 
-    label_loss, calibration_loss = [], []
+    label_loss = []
+    calibration_loss = []
     for scale in SCALES:
         log_shares = (scale * logits).log_softmax(1)
         label_loss.append(-(log_shares * earns).sum())

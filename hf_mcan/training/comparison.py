@@ -10,17 +10,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from ..answering.answerer import Answerer
 from ..answering.collator import VQACollator
+from ..answering.predictor import Predictor
 from ..evaluation.comparison_tables import BLIND, COMMONEST, RESULTS, summary_rows, write_results
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome
 from ..features.cache import digest_of
 from ..features.joining import QuestionReader, Questions
-from ..features.question_inputs import question_inputs
 from ..models import modeling_vqa
-from ..models.labels import label_key
+from ..models.answers import label_key
+from ..planning.encoders import DataSummary
+from ..planning.families import FAMILIES, Family
+from ..planning.parent import Parent
+from ..planning.recipes import FAST, PRESETS, choose_recipe, with_settings
+from ..planning.resolver import resolve
+from ..planning.settings import Options, data_options, hub_options, parse_settings
 from ..processing.encoder import HALF, INT8
+from ..questions.examples import Data
 from ..questions.splits import FOR_SCORING
 from ..saving.fingerprints import Fingerprints, overlap_of
 from ..saving.history import weights_digest
@@ -29,23 +35,19 @@ from ..support.errors import InputError, check_choice, listing, need, reading
 from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import claimed, holds_files
 from ..support.runtime import agreed, is_main_process, logger, wait_for_everyone
-from .choosing import choose_encoder, choose_question_encoder
-from .families import FAMILIES, Family
-from .options import Options, data_options, hub_options
-from .parent import Parent
-from .recipes import FAST, PRESETS, choose_recipe
 from .run import describe, train
 from .run_folder import check_same_plan
-from .settings import parse_settings, with_settings
 
 PLAN = "plan.json"
+ENCODER_SETTINGS = ("half_encoders", "int8_encoders", "text_encoder", "grounder")
 FOR_COMPARING = {"holdout": 0, "pretrained": False}
-TIMED_QUESTIONS, TIMED_TURNS = 32, 3
+TIMED_QUESTIONS = 32
+TIMED_TURNS = 3
 
 
 def compare(
-    data: Any,
-    eval: Any,
+    data: Data,
+    eval: Data,
     output: StrPath,
     *,
     models: Sequence[str] | None = None,
@@ -53,7 +55,7 @@ def compare(
     redo: Sequence[str] = (),
     device: Device = AUTO,
     **options: Unpack[Options],
-) -> list[dict[str, Any]]:
+) -> list[dict]:
     """Train each model with each seed, and write `results.md`, `.csv`, `.json`, `.png` and `questions.csv`.
 
     Returns the table's rows. Finished runs in `output` are kept unless their family's code has changed, so the same
@@ -68,7 +70,8 @@ def compare(
     check_choice(options.get("preset") or FAST, PRESETS, "preset")
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}.")
-    options["preset"], settings = options.get("preset") or FAST, dict(options.get("settings") or {})
+    options["preset"] = options.get("preset") or FAST
+    settings = dict(options.get("settings") or {})
     names = _earlier_models(Path(output)) + list(models or ([] if redo else FAMILIES))
     entries = {name: _parse_entry(name, settings, options.get("recipe")) for name in names or FAMILIES}
     first_model, first_settings = next(iter(entries.values()))
@@ -77,16 +80,18 @@ def compare(
         check_choice(name, entries, "model in this comparison")
     device = choose_device(device)
     with claimed(output):
-        parent = Parent.load(source, **hub_options(options)) if (source := options.get("from_model")) else None
+        parent = Parent.load(options.get("from_model"), **hub_options(options))
         reader = QuestionReader(data_options(options))
-        precision = {"int8_encoders": False} if _began_without_int8(Path(output)) else {}
-        tower = None if parent else choose_question_encoder(options, PRESETS[options["preset"] or FAST])
-        if image_encoder := choose_encoder(options, reader.features, parent, device, tower):
-            image_encoder = image_encoder.to(device).in_half(image_encoder.half, image_encoder.int8 and not precision)
         read = reader.training_examples(data, eval, options.pop("eval_split", None), purpose=FOR_SCORING)
+        precision = {"int8_encoders": False} if _began_without_int8(Path(output)) else {}
+        of_encoders = precision | {name: settings[name] for name in ENCODER_SETTINGS if name in settings}
+        summary = DataSummary.of(read.examples, reader.features)
+        shared_options: Any = options | {"settings": of_encoders}
+        image_encoder = resolve(shared_options, summary, options["preset"] or FAST, parent, {}, device).encoder
         # The evaluation data may be a test set, so `train` never sees it.
         read, test_examples = read._replace(scored=None), read.scored
-        training, test = reader.join(read.examples, image_encoder), reader.join(test_examples, image_encoder)
+        training = reader.join(read.examples, image_encoder)
+        test = reader.join(test_examples, image_encoder)
         inherited = parent.fingerprints if parent else Fingerprints()
         overlap = overlap_of([(inherited.adding(training), test)])
         shared = ("recipe", "text_encoder", "glove", "epochs", "batch_size", "learning_rate", "preset")
@@ -96,18 +101,21 @@ def compare(
         _check_plan(Path(output), plan | {name: options.get(name) for name in shared})
         options["features"] = reader.features
 
-        def result_of(name: str, model: str, changes: dict[str, Any], seed: int) -> dict[str, Any]:
+        def result_of(name: str, model: str, changes: dict, seed: int) -> dict:
             folder = Path(output, "runs", re.sub(r"[^\w=.-]+", "_", name), f"seed-{seed}")
-            result = _saved_result(file := folder.with_suffix(".json"), _code_digest(FAMILIES[model]), name in redo)
+            file = folder.with_suffix(".json")
+            result = _saved_result(file, _code_digest(FAMILIES[model]), name in redo)
             if "scores" not in result:
                 logger.info(f"\n{name}, seed {seed}")
                 own_options: Any = options | {"model": model, "seed": seed}
                 own_options["settings"] = FOR_COMPARING | precision | changes
                 record = train(read, folder, resume=True, device=device, **own_options)
-                answerer = Answerer.load(folder, device)
-                own = answerer.processor.encoder  # which its settings may have changed
-                own_test = test if own is None else reader.join(test_examples, own, answerer.processor.question_encoder)
-                result |= _measure(answerer, own_test) | {"parameters": record["parameters"]}
+                predictor = Predictor.load(folder, device)
+                own = predictor.processor.encoder  # which its settings may have changed
+                own_test = (
+                    test if own is None else reader.join(test_examples, own, predictor.processor.question_encoder)
+                )
+                result |= _measure(predictor, own_test) | {"parameters": record["parameters"]}
                 if is_main_process():
                     write_json(file, result, indent=None)
             return agreed(result)
@@ -121,16 +129,17 @@ def compare(
     return rows
 
 
-def _parse_entry(entry: str, settings: dict[str, Any], recipe: str | None) -> tuple[str, dict[str, Any]]:
+def _parse_entry(entry: str, settings: dict, recipe: str | None) -> tuple[str, dict]:
     model, _, own = entry.partition(":")
     settings = settings | parse_settings(re.split(r",(?=\w+=)", own) if own else [])
     with_settings(choose_recipe(recipe, model), settings)  # refuse a mistake before any model is trained
     return model, settings
 
 
-def _check_plan(output: Path, plan: dict[str, Any]) -> None:
+def _check_plan(output: Path, plan: dict) -> None:
     plan = json.loads(json.dumps(plan, default=str))
-    is_new, is_used = not (output / PLAN).exists(), holds_files(output)
+    is_new = not (output / PLAN).exists()
+    is_used = holds_files(output)
     wait_for_everyone()
     if is_new and is_used:
         raise InputError(f"{output} is not empty and holds no comparison. Choose another folder.")
@@ -143,7 +152,8 @@ def _check_plan(output: Path, plan: dict[str, Any]) -> None:
 
 def _began_without_int8(output: Path) -> bool:
     """Then it goes on so, and all its models have the same features."""
-    with reading(file := output / PLAN):
+    file = output / PLAN
+    with reading(file):
         return file.exists() and INT8 not in (read_json(file)["features"] or "")
 
 
@@ -152,7 +162,8 @@ def _earlier_models(output: Path) -> list[str]:
         return []
     with reading(output / RESULTS):
         names = [row["model"] for row in read_json(output / RESULTS) if not row["floor"]]
-    if gone := [name for name in names if name.partition(":")[0] not in FAMILIES]:
+    gone = [name for name in names if name.partition(":")[0] not in FAMILIES]
+    if gone:
         logger.warning(f"Leaving out {listing(gone)}, whose family is not installed.")
     return [name for name in names if name not in gone]
 
@@ -168,7 +179,7 @@ def _code_digest(family: Family) -> str:
     return digest_of(b"".join(sources) + repr(family).encode())
 
 
-def _saved_result(file: Path, code: str, redo: bool) -> dict[str, Any]:
+def _saved_result(file: Path, code: str, redo: bool) -> dict:
     """A run's result so far. One that other code began is started again."""
     result = None
     if is_main_process():
@@ -177,24 +188,24 @@ def _saved_result(file: Path, code: str, redo: bool) -> dict[str, Any]:
         if redo or result.get("code", code) != code:
             shutil.rmtree(file.with_suffix(""), ignore_errors=True)
             result = {}
-        write_json(file, result := result | {"code": code}, indent=None)
+        result = result | {"code": code}
+        write_json(file, result, indent=None)
     return agreed(result or {})
 
 
-def _commonest_answer(training: Questions, test: Questions) -> dict[str, Any]:
+def _commonest_answer(training: Questions, test: Questions) -> dict:
     [(answer, _)] = Counter(map(label_key, training.columns["answer"])).most_common(1)
     scores = [question_score(answer, references) for references in test.columns["answers"]]
     return {"answers": [answer] * len(test), "scores": scores}
 
 
-def _measure(answerer: Answerer, test: Questions) -> dict[str, Any]:
-    outcome, model = Outcome.of(answerer, test), answerer.model
-    collate = VQACollator(
-        answerer.processor, None, test.regions, question_inputs=question_inputs(answerer.processor, test)
-    )
+def _measure(predictor: Predictor, test: Questions) -> dict:
+    outcome = Outcome.of(predictor, test)
+    model = predictor.model
+    collate = VQACollator(predictor.processor, None, test.regions)
     batch = collate([test[row] for row in range(min(len(test), TIMED_QUESTIONS))])
     batch = {name: value.to(model.device) for name, value in batch.items()}
-    with answerer.evaluating():
+    with predictor.evaluating():
         seconds = min(timeit.repeat(lambda: model(**batch).logits.cpu(), number=1, repeat=TIMED_TURNS))
     speed = len(batch["input_ids"]) / seconds
     return {"answers": outcome.answers, "scores": outcome.scores.tolist(), "questions_per_second": speed}

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..answering.answerer import Answerer
 from ..answering.explanation import ask
+from ..answering.predictor import Predictor
 from ..evaluation.evaluating import evaluate
+from ..models.answers import Answer
+from ..planning.recipes import DEFAULT_PRESET, PRESETS
 from ..support.devices import AUTO, Device
 from ..support.errors import need
 from ..support.files import StrPath
-from .recipes import DEFAULT_PRESET, PRESETS
 from .run import train
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 PHOTOGRAPH = Path(__file__).with_name("coffee.jpg")  # by Rachel Michetti, CC0
 QUESTIONS = ("What is in the cup?", "What color is the saucer?", "Is there a fork?", "What utensil is next to the cup?")
 
-Answers = list[dict[str, Any]]
+Answers = list[Answer]
 
 
 def demo(
@@ -36,7 +40,7 @@ def demo(
     easy_vqa = need("easy_vqa", "demo")
     need("matplotlib", "demo")
     heatmap = Path(f"{Path(output).resolve()}-heatmap.png")
-    pretrained = Answerer.load(PRESETS[DEFAULT_PRESET].start, device)
+    pretrained = Predictor.load(PRESETS[DEFAULT_PRESET].start, device)
     for question in QUESTIONS:
         plot = heatmap if question == QUESTIONS[-1] else None
         on_answer(question, ask((pretrained.model, pretrained.processor), PHOTOGRAPH, question, top_k=3, plot=plot))
@@ -55,7 +59,7 @@ def demo(
     }
 
 
-def _examples(columns: tuple[list, list, list], paths: dict[int, str], images: int) -> Any:
+def _examples(columns: tuple[list, list, list], paths: dict[int, str], images: int) -> "Dataset":
     from datasets import Dataset
 
     return Dataset.from_list(

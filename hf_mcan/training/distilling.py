@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -14,24 +15,27 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..answering.answerer import Answerer
-from ..answering.collator import VQACollator
+from ..answering.collator import Example, VQACollator
+from ..answering.predictor import Predictor
+from ..building.from_random_weights import sample_regions, standardize
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome, percent, summarize
+from ..features.answer_scores import answer_scores, score_key
 from ..features.cache import digest_of, file_digest
 from ..features.joining import QuestionReader, Questions, encoded
-from ..features.question_inputs import answer_scores, question_inputs, scores_of
 from ..features.store import ArrayStore
-from ..models.answer_rows import AnswerRows
+from ..models.answers import AnswerRows
 from ..models.configuration_mcan import MCANConfig
 from ..models.modeling_mcan import MCANForVisualQuestionAnswering
+from ..planning.recipes import LONGEST_QUESTION, with_settings
+from ..planning.settings import Recipe, TrainingSettings
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.pictures import read_picture
 from ..processing.processor import MCANProcessor
 from ..processing.question_encoder import BLIP_VQA, IMAGE_SIZE, QuestionEncoder
 from ..questions.answer_list import common_answers
-from ..questions.examples import load_examples
+from ..questions.examples import Data, load_examples
 from ..questions.image_files import file_id, pictures_in
 from ..questions.overview import picture_keys
 from ..questions.references import References
@@ -43,13 +47,9 @@ from ..support.errors import InputError
 from ..support.files import Paths, StrPath, as_paths, write_json
 from ..support.outputs import claimed, paths_among
 from ..support.runtime import is_main_process, logger, wait_for_everyone
-from .building import sample_regions, standardize
 from .question_pool import QuestionPool, varied
-from .recipe import Recipe
-from .recipes import LONGEST_QUESTION
 from .run import describe
 from .run_folder import RunFolder
-from .settings import with_settings
 
 UNLISTED_ANSWERS = 5000  # they are distilled too, by their text alone, so that any new answer's text serves as its row
 TEMPERATURES = (1, 2)
@@ -85,13 +85,13 @@ DISTILLATION = Recipe(
 
 def distill(
     pictures: Paths,
-    pool: Any,
+    pool: Data,
     output: StrPath,
     *,
-    eval: Any = None,
+    eval: Data | None = None,
     teacher: StrPath = BLIP_VQA,
     epochs: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     seed: int = 0,
     resume: bool = False,
     overwrite: bool = False,
@@ -138,7 +138,9 @@ def distill(
         student.model.half().float()  # as it is saved
 
         history = _history(student, scorer, questions, scored, folder.plan)
-        history = replace(history, data=public_names(pool), scored_data=eval and public_names(eval), history=log)
+        history = replace(
+            history, data=public_names(pool), scored_data=None if eval is None else public_names(eval), history=log
+        )
         if is_main_process():
             _save(student, history, folder.path)
             folder.discard_checkpoints()
@@ -150,12 +152,13 @@ def _wording(question: str) -> str:
     return re.sub(r"[\W_]+", "", question.casefold())
 
 
-def _read_pool(pool: Any, scored: Questions | None) -> QuestionPool:
+def _read_pool(pool: Data, scored: Questions | None) -> QuestionPool:
     examples = labelled(load_examples(pool))
     barred = set(map(_wording, scored.columns["question"] if scored else ()))
     pictures = (file_id(str(key)) for key in picture_keys(examples))
     rows = zip(pictures, examples["question"][:], examples["answer"][:], strict=True)
-    if not (kept := [row for row in rows if _wording(row[1]) not in barred]):
+    kept = [row for row in rows if _wording(row[1]) not in barred]
+    if not kept:
         raise InputError("Every question of the pool is also in the data to score on.")
     return QuestionPool(*zip(*kept, strict=True))
 
@@ -168,7 +171,8 @@ def _ask(
     sources = {}
     asked = []
     for file in sorted(pictures_in(folders)):
-        if (digest := file_digest(file)) not in barred:
+        digest = file_digest(file)
+        if digest not in barred:
             name = file_id(file)
             key = f"{digest} as {name}"
             sources[key] = partial(_view, file, name)
@@ -188,16 +192,14 @@ def _view(file: Path, name: str) -> Image.Image:
 @torch.no_grad()
 def _student(
     recipe: Recipe, answers: list[str], questions: Questions, encoder: ImageEncoder, reader: QuestionEncoder
-) -> Answerer:
-    processor = MCANProcessor(
-        reader.load_tokenizer(), encoder, recipe.max_question_length, question_encoder=reader, cuts_questions=False
-    )
+) -> Predictor:
+    processor = MCANProcessor(reader.load_tokenizer(), encoder, recipe.max_question_length, question_encoder=reader)
     vectors = reader.answer_vectors(processor.text_tokens(answers))
     config = MCANConfig(
         **recipe.config,
         vocab_size=None,
         pad_token_id=processor.tokenizer.pad_token_id,
-        word_dim=reader.width,
+        word_dim=reader.text_config.hidden_size,
         visual_feat_dim=questions.first_regions().features.shape[1],
         fused_size=vectors.shape[1],
         id2label=dict(enumerate(answers)),
@@ -207,7 +209,12 @@ def _student(
     model.classifier.weight.copy_(vectors)
     model.classifier.bias.zero_()
     standardize(model, sample_regions(questions))
-    return Answerer(model, processor)
+    return Predictor(model, processor)
+
+
+def scores_of(scores: ArrayStore, examples: Sequence[Example]) -> np.ndarray:
+    """(examples, answers)."""
+    return np.concatenate([scores[score_key(one["image_id"], one["question"])] for one in examples])
 
 
 @dataclass
@@ -217,18 +224,20 @@ class TeachingCollator:
     collate: VQACollator
     targets: ArrayStore
 
-    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         return self.collate(examples) | {"labels": torch.from_numpy(scores_of(self.targets, examples))}
 
 
-def _distillation_loss(unlisted: AnswerRows, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def _distillation_loss(
+    unlisted: AnswerRows, model: MCANForVisualQuestionAnswering, inputs: dict[str, Tensor]
+) -> Tensor:
     teacher = inputs["labels"].float()
     logits = model(**inputs | {"labels": None}, extra_answers=unlisted).logits.float()
     return torch.stack([F.cross_entropy(logits / one, (teacher / one).softmax(1)) for one in TEMPERATURES]).sum()
 
 
 def _train(
-    student: Answerer,
+    student: Predictor,
     unlisted: list[str],
     recipe: Recipe,
     questions: Questions,
@@ -243,19 +252,22 @@ def _train(
     assert vectors is not None
     vectors = vectors[: len(unlisted)].to(student.model.device)
     loss = partial(_distillation_loss, AnswerRows(unlisted, vectors, vectors.new_zeros(len(unlisted))))
-    inputs = VQACollator(processor, None, questions.regions, question_inputs=question_inputs(processor, questions))
-    return train_with_recipe(student, recipe, questions, None, folder, seed, TeachingCollator(inputs, targets), loss)
+    inputs = VQACollator(processor, None, questions.regions)
+    return train_with_recipe(
+        student, TrainingSettings.of(recipe), questions, None, folder, seed, TeachingCollator(inputs, targets), loss
+    )
 
 
 def teacher_accuracy(teacher: Grounder, answers: Sequence[str], questions: Questions) -> float:
     """Of its likeliest answer among these."""
+    questions = replace(questions, columns=questions.columns | {"choices": [None] * len(questions)})
     scores = answer_scores(teacher, answers, questions)
     best = (answers[int(scores_of(scores, [questions[row]]).argmax())] for row in range(len(questions)))
     return percent(list(map(question_score, best, questions.columns["answers"])))
 
 
 def _history(
-    student: Answerer, teacher: Grounder, questions: Questions, scored: Questions | None, plan: dict[str, Any]
+    student: Predictor, teacher: Grounder, questions: Questions, scored: Questions | None, plan: dict
 ) -> History:
     model = student.model
     scores = None
@@ -280,10 +292,11 @@ def _history(
     )
 
 
-def _save(student: Answerer, history: History, output: Path) -> None:
+def _save(student: Predictor, history: History, output: Path) -> None:
     with saving_model(student.model, student.processor, history, output) as draft:
         write_json(draft / RECORD, asdict(history))
-        weights = load_file(file := draft / "model.safetensors")  # fp16 halves the file, and it loads as fp32
+        file = draft / "model.safetensors"
+        weights = load_file(file)  # fp16 halves the file, and it loads as fp32
         halved = {name: tensor.half() for name, tensor in weights.items()}
         del weights
         file.write_bytes(save(halved, {"format": "pt"}))

@@ -1,23 +1,22 @@
-"""Splits off questions to score on, by group, so that no copy of their pictures is trained on."""
+"""Which questions train a model and which are held out to score it."""
 
 import random
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+
+import numpy as np
 
 from ..evaluation.calibration import MIN_QUESTIONS
 from ..evaluation.summary import judged_rows
-from ..features.joining import Questions
-from ..questions.taught import SAMPLE
+from ..features.joining import Fold, Questions
+from ..questions.teacher_labels import SAMPLE
 from ..support.errors import InputError
+from ..support.runtime import logger
 
 MOST_HELD_OUT = 5000
 SHARE_OF_FEW = 1 / 3  # of people's answers among a teacher's many, where each fit is long
 
-
-class Fold(NamedTuple):
-    training: Questions
-    validation: Questions | None
+MOST_REPEATS = 20
 
 
 def hold_out(questions: Questions, share: float, group_by: str | None = None, most_folds: int = 1) -> list[Fold]:
@@ -44,19 +43,16 @@ def hold_out(questions: Questions, share: float, group_by: str | None = None, mo
             [row for row, group in enumerate(groups) if (group in held) == side] for side in (False, True)
         )
         folds.append(Fold(questions.select(training), questions.select(held_out)))
-        if (scored := scored + sum(sizes[group] for group in held)) >= MIN_QUESTIONS or len(folds) == most_folds:
+        scored = scored + sum(sizes[group] for group in held)
+        if scored >= MIN_QUESTIONS or len(folds) == most_folds:
             break
     return folds or [Fold(questions, None)]
 
 
-def thinned(items: list, most: int) -> list:
-    """At most so many, evenly spaced."""
-    return items[:: -(-len(items) // most)]
-
-
 def _parts(sizes: Counter[int], wanted: float) -> Iterator[set[int]]:
     """Sets of groups with about `wanted` questions. A group that is most of the data is in none."""
-    order, total = list(sizes), sizes.total()
+    order = list(sizes)
+    total = sizes.total()
     random.Random(0).shuffle(order)
     held: set[int] = set()
     size = 0
@@ -66,6 +62,28 @@ def _parts(sizes: Counter[int], wanted: float) -> Iterator[set[int]]:
             size += sizes[group]
             if size >= wanted or len(held) == len(order) - 1:
                 yield held
-                held, size = set(), 0
+                held = set()
+                size = 0
     if held:
         yield held
+
+
+def without_overruled(questions: Questions) -> Questions:
+    """Leave out a teacher's answer to a question that a person has answered."""
+    is_taught = questions.is_taught
+    if not is_taught.any():
+        return questions
+    kept = ~(is_taught & np.isin(questions.text_hashes, questions.text_hashes[~is_taught]))
+    logger.info(f"{(is_taught & kept).sum():,} answers are model-labelled, and {(~is_taught).sum():,} are people's.")
+    return questions.select(kept.nonzero()[0].tolist())
+
+
+def people_alone(questions: Questions) -> Questions:
+    return questions.select((~questions.is_taught).nonzero()[0].tolist())
+
+
+def with_people_repeated(questions: Questions) -> Questions:
+    """So that they weigh about as much as the teacher's rows."""
+    people = (~questions.is_taught).nonzero()[0].tolist()
+    repeats = min(len(questions) // len(people) - 2, MOST_REPEATS) if people else 0
+    return questions.select([*range(len(questions)), *people * repeats]) if repeats > 0 else questions

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..models.labels import label_key
+from ..models.answers import label_key
 
 QUESTIONS_PER_PICTURE = 24
 AT_RANDOM = 4  # of those; the others are the picture's own, and then those of pictures like it
 WITHOUT_QUESTION_MARK = 0.25
 LONGEST_ANSWER = 4  # words
-CROPPED, GREY = 0.3, 0.08  # shares of the pictures
+CROPPED = 0.3  # these two are shares of the pictures
+GREY = 0.08
 
 
 class QuestionPool:

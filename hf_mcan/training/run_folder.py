@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from ..formats.runs import FORMAT_VERSION, is_outdated, upgraded_plan
 from ..saving.history import RECORD, public_plan
@@ -16,7 +15,7 @@ WHOLE_MARK = "whole"
 STAGES = ("first", "final", "shortened", "fold-*", "blind-*", "people-*")
 
 
-def check_same_plan(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+def check_same_plan(before: dict, now: dict, folder: Path) -> None:
     if changes := [
         f"{key} was {before[key]!r} and is {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
     ]:
@@ -41,17 +40,17 @@ class RunFolder:
         if not self.is_finished and not self._plan_file.exists() and (theirs := self._stages()):
             raise InputError(f"{theirs[0]} is not from a run of hf_mcan, which needs its name. Choose another folder.")
 
-    def earlier_plan(self) -> dict[str, Any]:
+    def earlier_plan(self) -> dict:
         """The plan of the run that this one goes on with, or nothing."""
         return upgraded_plan(self._stored_plan())
 
-    def _stored_plan(self) -> dict[str, Any]:
+    def _stored_plan(self) -> dict:
         if not self._goes_on:
             return {}
         with reading(f"the plan of the run in {self.path}"):
             return self.record()["plan"] if self.is_finished else read_json(self._plan_file)
 
-    def start(self, plan: dict[str, Any]) -> None:
+    def start(self, plan: dict) -> None:
         """Record what this run is or, on resuming, refuse to go on as another."""
         plan = json.loads(json.dumps({"format_version": FORMAT_VERSION} | plan))
         wait_for_everyone()
@@ -60,7 +59,7 @@ class RunFolder:
         check_same_plan(comparable(earlier), comparable(plan), self.path)
         restarts = not self._goes_on
         if is_outdated(self._stored_plan()) and not self.is_finished:
-            logger.info("An earlier release began this run for another kind of model, so its training starts again.")
+            logger.info("This run was begun for another kind of model, so its training starts again.")
             restarts = True
         wait_for_everyone()
         if restarts and is_main_process():
@@ -69,7 +68,7 @@ class RunFolder:
         self.plan = plan
         wait_for_everyone()
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict:
         return read_json(self.path / RECORD)
 
     def discard_checkpoints(self, keep_plan: bool = False) -> None:

@@ -1,165 +1,152 @@
 """The steps before any training: read, resolve, encode, split and build."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..answering.answerer import check_fit
+from ..answering.predictor import check_fit
 from ..answering.text_states import frozen_text_states
+from ..building.from_parent import grown_model
+from ..building.from_random_weights import new_model
+from ..building.independence import check_examples_are_independent
+from ..building.model_init import ModelInit
 from ..features.answer_vectors import cached_vectors
-from ..features.joining import QuestionReader, Questions
+from ..features.joining import Fold, QuestionReader, Questions
 from ..models.answer_head import VQAForAnswering
-from ..models.choices import Offer
-from ..processing.encoder import ImageEncoder
+from ..models.answers import Offer
+from ..planning.encoders import DataSummary, choose_preset, pretrained_start
+from ..planning.parent import Parent
+from ..planning.recipes import PRESETS
+from ..planning.resolver import Plan, question_only_plan, resolve
+from ..planning.settings import Options, ValidationSettings, data_options, hub_options
 from ..processing.processor import MCANProcessor
-from ..processing.question_encoder import QuestionEncoder
+from ..questions.examples import Data
 from ..saving.fingerprints import Fingerprints
 from ..support.devices import AUTO, Device, choose_device, training_precision
-from ..support.errors import InputError
 from ..support.runtime import logger
-from .building import Factory, grown_model, new_model
-from .choosing import choose_encoder, choose_preset, choose_question_encoder, pretrained_start, resolve
-from .holdout import Fold, hold_out
-from .independence import check_examples_are_independent
-from .options import Options, data_options, hub_options
-from .parent import Parent
-from .recipe import NO_ENCODER, Recipe
-from .recipes import FAST, PRESETS, SMALL_DATA, choose_recipe
-from .settings import fitting_recipe
-from .teaching import without_overruled
-
-# The fields of a recipe that do not depend on the kind of model.
-HOW_IT_RUNS = ("preset", "holdout", "final_fit", "folds", "batch_size", "accumulation_steps", "workers", "tuned_blocks")
+from .holdout import hold_out, without_overruled
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A run's data, encoded and split, with the recipe and the frozen parts that follow from it."""
+    """A run's plan, and its data, encoded and split."""
 
     options: Options
-    recipe: Recipe
+    plan: Plan
     device: torch.device
+    parent: Parent | None
     reader: QuestionReader
-    sources: Any  # what the data was read from
+    sources: Data  # what the data was read from
     questions: Questions
     folds: list[Fold]
-    encoder: ImageEncoder | None
-    question_encoder: QuestionEncoder | None
-    parent: Parent | None
     is_baseline: bool = False
 
-    def build(self, questions: Questions) -> Factory:
-        """Models with the words and answers of `questions`, checked against the data."""
-        recipe = self.recipe
-        training, validation = self.folds[0]
-        if self.parent:
-            factory = grown_model(self.parent, recipe, questions)
-        else:
-            factory = new_model(recipe, questions, self.encoder, self.question_encoder, self.options)
-        model = factory.start(Fold(training, None), self.options.get("seed", 0), self.device).model
-        check_examples_are_independent(model)
-        processor = factory.processor
-        parts = [self.questions, *filter(None, [validation if training is self.questions else None])]
-        for part in parts:
-            check_fit(model, processor, part)
-        Offer(model, processor, parts[-1].choices, cached_vectors(processor))  # it refuses choices that it cannot read
-        if not self.is_baseline:
-            self._describe(model, processor)
-        texts = [text for part in parts for text in part.columns["question"]]
-        factory.text_states = frozen_text_states(model, processor, texts)
-        return factory
-
-    def _describe(self, model: VQAForAnswering, processor: MCANProcessor) -> None:
-        recipe = self.recipe
-        training, validation = self.folds[0]
-        start = f", from {self.parent.lineage[-1]['name']}" if self.parent else ""
-        logger.info(
-            f"Recipe {recipe.name}: {recipe.model} with {model.num_parameters(only_trainable=True):,} trainable "
-            f"parameters and {model.config.num_labels:,} answers{start}; {recipe.epochs} epochs at batch "
-            f"{recipe.batch_size} and rate {recipe.learning_rate:.2g}.\n"
-            f"Images: {processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
-            f"{len(training):,} questions to train on and {len(validation or []):,} to score on"
-            + (f", in each of {len(self.folds)} folds.\n" if len(self.folds) > 1 else ".\n")
-            + f"Device: {self.device}. The network trains in {training_precision(self.device)}."
-        )
-        if recipe.holdout and not validation:
-            logger.warning(
-                "There is no score: no new picture or group can be held out without taking most of the new data."
-            )
+    @property
+    def seed(self) -> int:
+        return self.options.get("seed", 0)
 
     def question_only(self, epochs: int | None = None) -> "Setup":
-        """The same run for a model that never sees the pictures."""
-        if self.question_encoder is None:
-            recipe = replace(
-                self.recipe, config=self.recipe.config | {"blind": True}, epochs=epochs or self.recipe.epochs
-            )
-            return replace(self, recipe=recipe, is_baseline=True)
-        # That encoder would show it the pictures, so it learns word vectors of its own.
-        texts = self.questions.columns["question"]
-        fresh = choose_recipe(SMALL_DATA, self.recipe.model, texts, len(set(self.questions.columns["image_id"])))
-        recipe = fitting_recipe(fresh, {"text_encoder": NO_ENCODER, "blind": True}, False, False, has_grid=True)
-        recipe = replace(recipe, **{name: getattr(self.recipe, name) for name in HOW_IT_RUNS})
-        return replace(self, recipe=recipe, question_encoder=None, parent=None, is_baseline=True)
+        """The same run for a baseline that never sees the pictures."""
+        data = DataSummary(self.questions.columns["question"], len(set(self.questions.columns["image_id"])))
+        parent = None if self.plan.question_encoder else self.parent
+        return replace(self, plan=question_only_plan(self.plan, data, epochs), parent=parent, is_baseline=True)
 
 
-def set_up(data: Any, eval: Any, options: Options, device: Device = AUTO, plan: dict | None = None) -> Setup:
-    """`plan` is that of an unfinished run."""
+def set_up(data: Data, eval: Data | None, options: Options, device: Device = AUTO, saved: dict | None = None) -> Setup:
+    """`saved` is the plan of an unfinished run."""
     device = choose_device(device)
-    plan = plan or {}
-    source = options.get("from_model")
-    parent = Parent.load(source, **hub_options(options)) if source else None
-    reader = QuestionReader(data_options(options), parent.model.config.visual_feat_dim if parent else None)
+    saved = saved or {}
     group_by = options.get("group_by")
+
+    # Read.
+    parent = Parent.load(options.get("from_model"), **hub_options(options))
+    reader = QuestionReader(data_options(options), parent.model.config.visual_feat_dim if parent else None)
     examples, scored, sources = reader.training_examples(data, eval, options.get("eval_split"), group_by)
 
-    preset = FAST if parent else choose_preset(options, examples, reader.features is not None, plan)
-    parent = parent or pretrained_start(options, PRESETS[preset])
-    words = parent.processor.question_encoder if parent else choose_question_encoder(options, PRESETS[preset])
-    encoder = choose_encoder(options, reader.features, parent, device, words)
-    recipe = resolve(options, preset, examples, encoder, words, reader.features, parent, plan)
-    if encoder and reader.features is None and (parent is None or parent.is_pretrained):
-        encoder = encoder.with_tuned_blocks(recipe.tuned_blocks).in_half(recipe.half_encoders, recipe.int8_encoders)
-        words = words and words.in_half(recipe.half_encoders, recipe.int8_encoders)
-    for part in filter(None, (encoder, words)):
-        part.to(device)
-    if parent:
-        parent.processor.encoder = encoder
-        parent.processor.question_encoder = words
+    # Resolve.
+    summary = DataSummary.of(examples, reader.features)
+    preset = choose_preset(options, summary, saved)
+    parent = parent or Parent.load(pretrained_start(options, PRESETS[preset]), **hub_options(options))
+    plan = resolve(options, summary, preset, parent, saved, device)
 
-    questions = without_overruled(reader.join(examples, encoder, words))
-    _check_region_limit(recipe, questions, encoder)
+    # Encode.
+    questions = without_overruled(reader.join(examples, plan.encoder, plan.question_encoder))
+    _warn_of_cut_grids(questions, plan.model.max_regions)
     Fingerprints().adding(questions)  # first, so that the folds inherit the hashes
+
+    # Split.
     if scored is None:
-        folds = _split(questions, recipe, group_by, parent)
+        folds = split(questions, plan.validation, group_by, parent)
     else:
-        folds = [Fold(questions, reader.join(scored, encoder, words))]
-    setup = Setup(options, recipe, device, reader, sources, questions, folds, encoder, words, parent)
-    return replace(setup.question_only(), is_baseline=False) if words and recipe.config.get("blind") else setup
+        folds = [Fold(questions, reader.join(scored, plan.encoder, plan.question_encoder))]
+    return Setup(options, plan, device, parent, reader, sources, questions, folds)
 
 
-def _split(questions: Questions, recipe: Recipe, group_by: str | None, parent: Parent | None) -> list[Fold]:
+def _warn_of_cut_grids(questions: Questions, max_regions: int | None) -> None:
+    if max_regions is None:
+        return
+    first = questions.first_regions()
+    if first.grid and max_regions < len(first.features):
+        logger.warning(f"max_regions={max_regions} leaves out the bottom of each grid of {len(first.features)}.")
+
+
+def split(
+    questions: Questions, settings: ValidationSettings, group_by: str | None, parent: Parent | None
+) -> list[Fold]:
     """A picture that the parent was trained on is never held out, and nor is any other of its group."""
-    most_folds = recipe.folds if recipe.final_fit else 1
+    most_folds = settings.folds if settings.final_fit else 1
     has_trained = parent is not None and len(parent.fingerprints.hashes)
     is_known = parent.fingerprints.knows_pictures(questions) if parent and has_trained else np.zeros(0, bool)
     if not is_known.any():
-        return hold_out(questions, recipe.holdout, group_by, most_folds)
+        return hold_out(questions, settings.holdout, group_by, most_folds)
     groups = np.array(questions.groups())
     new = questions.select(np.flatnonzero(~np.isin(groups, groups[is_known])).tolist())
     folds = []
-    for _, validation in hold_out(new, recipe.holdout, group_by, most_folds) if new else []:
+    for _, validation in hold_out(new, settings.holdout, group_by, most_folds) if new else []:
         if validation:
             is_held = np.isin(questions.columns["row"], validation.columns["row"])
             folds.append(Fold(questions.select(np.flatnonzero(~is_held).tolist()), validation))
     return folds or [Fold(questions, None)]
 
 
-def _check_region_limit(recipe: Recipe, questions: Questions, encoder: ImageEncoder | None) -> None:
-    if recipe.max_regions is None:
-        return
-    if encoder and encoder.tuned_blocks:
-        raise InputError("max_regions does not apply to tuned blocks. Choose a coarser --grid.")
-    if (first := questions.first_regions()).grid and recipe.max_regions < len(first.features):
-        logger.warning(f"max_regions={recipe.max_regions} leaves out the bottom of each grid of {len(first.features)}.")
+def build(setup: Setup, questions: Questions) -> ModelInit:
+    """Models with the words and answers of `questions`, checked against the data."""
+    if setup.parent:
+        model_init = grown_model(setup.parent, setup.plan, questions)
+    else:
+        model_init = new_model(setup.plan, questions, setup.options)
+    processor = model_init.processor
+    training, validation = setup.folds[0]
+    parts = [setup.questions]
+    if validation and training is setup.questions:
+        parts.append(validation)
+
+    model = model_init.start(Fold(training, None), setup.seed, setup.device).model
+    check_examples_are_independent(model)
+    for part in parts:
+        check_fit(model, processor, part)
+    Offer(model, processor, parts[-1].choices, cached_vectors(processor))  # it refuses choices that it cannot read
+    if not setup.is_baseline:
+        _describe(setup, model, processor)
+    texts = [text for part in parts for text in part.columns["question"]]
+    return replace(model_init, text_states=frozen_text_states(model, processor, texts))
+
+
+def _describe(setup: Setup, model: VQAForAnswering, processor: MCANProcessor) -> None:
+    plan = setup.plan
+    training, validation = setup.folds[0]
+    start = f", from {setup.parent.lineage[-1]['name']}" if setup.parent else ""
+    folds = f", in each of {len(setup.folds)} folds" if len(setup.folds) > 1 else ""
+    logger.info(
+        f"Recipe {plan.model.name}: {plan.model.model} with {model.num_parameters(only_trainable=True):,} trainable "
+        f"parameters and {model.config.num_labels:,} answers{start}; {plan.training.epochs} epochs at batch "
+        f"{plan.training.batch_size} and rate {plan.training.learning_rate:.2g}.\n"
+        f"Images: {processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
+        f"{len(training):,} questions to train on and {len(validation or []):,} to score on{folds}.\n"
+        f"Device: {setup.device}. The network trains in {training_precision(setup.device)}."
+    )
+    if plan.validation.holdout and not validation:
+        logger.warning(
+            "There is no score: no new picture or group can be held out without taking most of the new data."
+        )

@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from ..answering.answerer import Answerer, Reduce
-from ..evaluation.summary import Outcome, judged_rows, percent, summarize
-from ..features.joining import Questions
-from .blending import FEWEST_TO_CHOOSE, Blend, Evidence, Fit, best_blend, least_share_that_learns
-from .holdout import Fold, thinned
+from ..answering.predictor import Predictor, Reduce
+from ..building.model_init import Fit
+from ..evaluation.summary import Outcome, Scores, judged_rows, percent, summarize
+from ..features.joining import Fold, Questions, thinned
+from .blending import FEWEST_TO_CHOOSE, Blend, Evidence, best_blend, least_share_that_learns
 
 PARTS = 5
 MOST_JUDGED = 2000  # questions that choose a blend
 
 
-class FoldsAnswerer(Answerer):
+class OutOfFoldPredictor(Predictor):
     """Gives each held-out question to the fit that was not trained on it."""
 
-    def __init__(self, fits: Sequence[Answerer], parts: Sequence[Questions]) -> None:
+    def __init__(self, fits: Sequence[Predictor], parts: Sequence[Questions]) -> None:
         super().__init__(fits[0].model, fits[0].processor)
         self.fits = fits
         self.fit_of = {row: index for index, part in enumerate(parts) for row in part.columns["row"]}
@@ -27,7 +26,7 @@ class FoldsAnswerer(Answerer):
         self.questions = replace(parts[0], columns=columns)
 
     def covers(self, questions: Questions) -> list[bool]:
-        return self._by_fit(questions, Answerer.covers)
+        return self._by_fit(questions, Predictor.covers)
 
     def earned(self) -> np.ndarray:
         """On all the questions that are judged."""
@@ -36,10 +35,11 @@ class FoldsAnswerer(Answerer):
     def map(self, questions: Questions, reduce: Reduce) -> list:
         return self._by_fit(questions, lambda fit, part: fit.map(part, reduce))
 
-    def _by_fit(self, questions: Questions, work: Callable[[Answerer, Questions], list]) -> list:
-        results: dict[int, Any] = {}
+    def _by_fit(self, questions: Questions, work: Callable[[Predictor, Questions], list]) -> list:
+        results: dict[int, object] = {}
         for index, fit in enumerate(self.fits):
-            if places := [place for place, row in enumerate(questions.columns["row"]) if self.fit_of[row] == index]:
+            places = [place for place, row in enumerate(questions.columns["row"]) if self.fit_of[row] == index]
+            if places:
                 results |= dict(zip(places, work(fit, questions.select(places)), strict=True))
         return [results[place] for place in range(len(questions))]
 
@@ -49,7 +49,7 @@ class Mixed:
     """What the held-out questions say of each blend, and the folds' fits under the blends that score them."""
 
     evidence: list[Evidence]
-    answerer: FoldsAnswerer | None
+    predictor: OutOfFoldPredictor | None
 
     def blend_for(self, fit: Fit, training: Questions) -> Blend:
         """For a fit that was trained on `training`, as the folds' fits were on their parts of it."""
@@ -74,7 +74,7 @@ def mix(fits: Sequence[Fit], folds: Sequence[Fold], calibrates: bool = True) -> 
     for place, (fit, training, _) in enumerate(pieces):
         others = evidence[:place] + evidence[place + 1 :]
         scorers.append(_choose(fit, training, others, _can_choose(evidence)).applied_to(fit))
-    return Mixed(evidence, FoldsAnswerer(scorers, [part for *_, part in pieces]))
+    return Mixed(evidence, OutOfFoldPredictor(scorers, [part for *_, part in pieces]))
 
 
 def _can_choose(evidence: Sequence[Evidence]) -> bool:
@@ -99,14 +99,16 @@ def _judged(questions: Questions, most: int | None = None) -> Questions:
     return questions.select(thinned(judged_rows(questions), most or len(questions)))
 
 
-def score(mixed: Mixed, baselines: dict[str, FoldsAnswerer]) -> dict[str, Any] | None:
+def score(mixed: Mixed, baselines: dict[str, OutOfFoldPredictor]) -> Scores | None:
     """The figures of `evaluate`, and the accuracy of each baseline on the same questions."""
-    if (answerer := mixed.answerer) is None:
+    predictor = mixed.predictor
+    if predictor is None:
         return None
-    questions = answerer.questions
-    scores = summarize(answerer, questions, Outcome.of(answerer, questions))
+    questions = predictor.questions
+    scores = summarize(predictor, questions, Outcome.of(predictor, questions))
     scores |= {name: percent(one.earned()) for name, one in baselines.items()}
-    if scores["interval_95"][0] <= (floor := scores.get("question_only_accuracy", -1)):
+    floor = scores.get("question_only_accuracy", -1)
+    if scores["interval_95"][0] <= floor:
         scores["cautions"].append(
             f"A model that never sees the pictures scores {floor:.1f}%, and this one is not clearly better."
         )

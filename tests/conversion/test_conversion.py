@@ -3,7 +3,8 @@ import os
 
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import ROOT, tiny_model
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
@@ -28,6 +29,20 @@ def converted(reference, case, folder):
         folder,
     )
     return AutoModelForVisualQuestionAnswering.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+
+
+def test_the_authors_logits_on_a_case_of_our_own(tmp_path):
+    """The weights and regions are random. The logits are what MILVLG/mcan-vqa at 6b165e9 computes from them."""
+    folder = ROOT / "tests" / "fixtures" / "parity"
+    torch.save({"state_dict": load_file(folder / "weights.safetensors")}, tmp_path / "epoch1.pkl")
+    questions = folder / "questions.json"
+    model, processor = hf_mcan.convert(
+        tmp_path / "epoch1.pkl", folder / "config.yml", [questions], folder / "answer_dict.json", tmp_path / "model"
+    )
+    case = load_file(folder / "case.safetensors")
+    regions = [case[f"regions.{n}"] for n in range(3)]
+    inputs = processor(regions=regions, text=hf_mcan.load_examples(questions)["question"])
+    assert_close(model.eval()(**inputs).logits, case["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Questions longer")

@@ -9,7 +9,7 @@ from helpers import alone, random_batch, tiny_model
 from torch.testing import assert_close
 
 from hf_mcan.models.counter import Counter
-from hf_mcan.models.rows import Rows
+from hf_mcan.models.layers import Rows
 
 
 def softmax(scores):

@@ -9,11 +9,11 @@ from helpers import ANSWERS, VARIANTS, WIDTH, make_encoder, random_batch, tiny_m
 from torch.testing import assert_close
 
 from hf_mcan import Regions
-from hf_mcan.answering.answerer import Answerer
+from hf_mcan.answering.predictor import Predictor
 from hf_mcan.evaluation.summary import Outcome
 from hf_mcan.features.joining import Questions
-from hf_mcan.training.recipes import choose_recipe
-from hf_mcan.training.trainer import fit
+from hf_mcan.planning.recipes import choose_recipe
+from hf_mcan.training.trainer import train_with_recipe
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -49,13 +49,13 @@ def test_training_learns_on_the_device(compile, tmp_path):
         "image_id": list(regions),
         "answers": [[f"LABEL_{n % 2}"] for n in range(256)],
     }
-    answerer, questions = Answerer(tiny_model("mcan").to(DEVICE), tiny_processor()), Questions(columns, regions)
-    fit(
-        answerer,
+    predictor, questions = Predictor(tiny_model("mcan").to(DEVICE), tiny_processor()), Questions(columns, regions)
+    train_with_recipe(
+        predictor,
         replace(choose_recipe(None, None, ["w1"]), epochs=6, batch_size=32, compile=compile),
         questions,
         None,
         tmp_path,
         seed=0,
     )
-    assert answerer.model.device.type == DEVICE and Outcome.of(answerer, questions).scores.mean() > 0.9
+    assert predictor.model.device.type == DEVICE and Outcome.of(predictor, questions).scores.mean() > 0.9

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from hf_mcan import MCANConfig, MCANForVisualQuestionAnswering
 from hf_mcan.models.attention import AttentionOptions, GuidedAttention, SelfAttention
-from hf_mcan.models.dropout import dropout
-from hf_mcan.models.rows import Rows
+from hf_mcan.models.layers import Rows, dropout
 
 
 @pytest.mark.parametrize(("preset", "count"), [("small", 57_812_491), ("large", 201_722_891)])

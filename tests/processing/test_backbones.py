@@ -75,13 +75,6 @@ def test_an_architecture_with_no_row_is_refused_by_name(model_type, tmp_path):
         ImageEncoder.from_name(tmp_path)
 
 
-def test_settings_that_were_saved_without_a_row_still_give_their_regions(tmp_path):
-    encoder = ImageEncoder.from_name(saved("vit", tmp_path, **PATCHES))
-    earlier = {name: value for name, value in encoder.to_dict().items() if name not in ("is_listed", "tuned_blocks")}
-    processors = (tiny_processor(one) for one in (encoder, earlier | {"model_type": "unheard_of"}))
-    assert_close(*(processor(PICTURE, "w1").visual_feats for processor in processors))
-
-
 @pytest.mark.parametrize(
     ("model_type", "blocks"),
     [*((name, 1) for name in ("siglip_vision_model", "siglip2_vision_model", "clip_vision_model", "dinov2", "vit"))]

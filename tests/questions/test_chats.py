@@ -56,7 +56,7 @@ SHAPES = {
     "Qwen": lambda picture: {"dialogue": messages({"type": "image", "image": picture})},
     "Qwen-VL": lambda picture: {"conversations": conversation(f"Picture 1: <img>{picture}</img>\np")},
     "OpenAI": lambda picture: {"messages": messages({"type": "image_url", "image_url": {"url": picture}})},
-    "LLaMA-Factory": lambda picture: {"images": [picture], "conversations": conversation("<image>p")},
+    "LLaMA-ModelInit": lambda picture: {"images": [picture], "conversations": conversation("<image>p")},
     "the Cauldron": lambda picture: {"images": [picture], "texts": PAIRS},
     "written out": lambda picture: {"image": picture, "messages": f" {json.dumps(messages())} "},
 }

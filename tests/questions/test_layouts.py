@@ -18,7 +18,7 @@ from PIL import Image
 
 import hf_mcan
 from hf_mcan import InputError, load_examples
-from hf_mcan.models.labels import label_key
+from hf_mcan.models.answers import label_key
 from hf_mcan.support import table_files
 
 CAFE = ["What’s the colour of the café?", "What colour is it?"]

@@ -18,8 +18,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import hf_mcan
-from hf_mcan.answering.answerer import Answerer
-from hf_mcan.processing.networks import PixelsToRegions
+from hf_mcan.answering.predictor import Predictor
+from hf_mcan.processing.backbones import PixelsToRegions
 from hf_mcan.sharing import service
 from hf_mcan.support import servers
 
@@ -228,7 +228,7 @@ def test_a_bad_request_is_refused_in_words(url, picture, inputs, parameters, sta
 
 def test_a_full_queue_refuses_at_once(trained, picture, monkeypatch):
     monkeypatch.setattr(service.Service, "_work", lambda self: None)
-    stalled = service.Service(Answerer.load(trained))
+    stalled = service.Service(Predictor.load(trained))
     with pytest.raises(servers.Refusal, match="waiting already"):
         for _ in range(service.MOST_WAITING + 1):
             stalled.submit(service.Job(b"", "Why?"))

@@ -44,13 +44,13 @@ def test_labels_that_teach_nothing_leave_the_start_as_it_was(fine_tuned, shapes,
 @pytest.mark.parametrize("name", ["fine_tuned", "trained"])
 def test_a_calibration_is_folded_in_exactly_also_for_choices(name, request, picture):
     vqa = hf.pipeline("vqa", model=str(request.getfixturevalue(name)))
-    offer = hf_mcan.models.choices.Offer
+    offer = hf_mcan.models.answers.Offer
     choices = [["red", "green pink"]]
 
     def logits():
-        batch = offer(vqa.model, vqa.processor, choices).batch(vqa.processor.to_regions([picture]), ["what"], choices)
+        offered = offer(vqa.model, vqa.processor, choices)
         with torch.no_grad():
-            return vqa.model(**batch).logits
+            return offered.run(offered.encode(vqa.processor.to_regions([picture]), ["what"], choices), choices).logits
 
     before = logits()
     vqa.model.rescale(0.5)

@@ -19,8 +19,8 @@ from transformers import AutoModelForVisualQuestionAnswering, pipeline
 
 import hf_mcan
 from hf_mcan import InputError
-from hf_mcan.answering import answerer, workers
-from hf_mcan.models import attention, rows
+from hf_mcan.answering import predictor, workers
+from hf_mcan.models import attention, layers
 
 every_family = pytest.mark.parametrize("name", hf_mcan.FAMILIES)
 
@@ -149,7 +149,7 @@ def test_where_each_shape_costs_memory_the_padding_stays(name, monkeypatch):
     model, counts = tiny_model(name), set()
     batches = [random_batch((5, 2, 7), (4, 12, last)) for last in (1, 5, 9)]
     expected = [model(**batch).logits for batch in batches]
-    monkeypatch.setattr(rows, "PADDED_DEVICES", {"cpu"})
+    monkeypatch.setattr(layers, "PADDED_DEVICES", {"cpu"})
     model.model.standardizer.register_forward_hook(lambda _, __, output: counts.add(len(output)))
     assert_close([model(**batch).logits for batch in batches], expected, atol=2e-5, rtol=1e-4)
     assert counts == {36}
@@ -213,7 +213,7 @@ def test_a_gpus_attention_meets_few_shapes_and_never_cudnn(monkeypatch):
     model, shapes, fused = tiny_model("mcan"), set(), F.scaled_dot_product_attention
     batches = [random_batch((words, 2), (3, regions)) for words in (3, 9, 14) for regions in (17, 25, 32)]
     expected = [model(**batch).logits for batch in batches]
-    monkeypatch.setitem(rows.BUCKETS, "cpu", rows.BUCKETS["cuda"])
+    monkeypatch.setitem(layers.BUCKETS, "cpu", layers.BUCKETS["cuda"])
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a: shapes.add((a[0].shape, a[1].shape)) or fused(*a))
     assert_close([model(**batch).logits for batch in batches], expected, atol=2e-5, rtol=1e-4)
     assert len(shapes) == 3  # words, regions, and one to the other
@@ -229,8 +229,8 @@ def test_there_are_as_many_workers_as_shared_memory_has_room_for(free, count, mo
 
 def test_scoring_with_workers(trained, shapes, monkeypatch):
     expected, asked = hf_mcan.predict(trained, shapes / "train.csv"), []
-    monkeypatch.setattr(answerer, "MANY_BATCHES", 1)
-    monkeypatch.setattr(answerer, "worker_count", lambda device, first_batch: asked.append(first_batch()) or 1)
+    monkeypatch.setattr(predictor, "MANY_BATCHES", 1)
+    monkeypatch.setattr(predictor, "worker_count", lambda device, first_batch: asked.append(first_batch()) or 1)
     assert hf_mcan.predict(trained, shapes / "train.csv") == expected and asked
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import hf_mcan
-from hf_mcan.processing.blip import BlipGrounder
+from hf_mcan.processing.blip_decoder import BlipGrounder
 from hf_mcan.processing.grounder import Grounder
 from hf_mcan.training import distilling
 from hf_mcan.training.question_pool import QuestionPool

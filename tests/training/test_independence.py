@@ -34,7 +34,7 @@ def test_a_layer_that_mixes_rows_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_family_passes_and_is_left_as_it_was(name):
-    from hf_mcan.training.independence import check_examples_are_independent
+    from hf_mcan.building.independence import check_examples_are_independent
 
     model = tiny_model(name).train()
     modes = [module.training for module in model.modules()]

@@ -23,8 +23,8 @@ from transformers import (
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.processing.backbones import PixelsToRegions
 from hf_mcan.processing.blip import BlipQuestionEncoder
-from hf_mcan.processing.networks import PixelsToRegions
 
 LORA = {"target_modules": ["qkv_proj", "q_proj", "kv_proj", "o_proj", "fc1", "fc2"], "modules_to_save": ["classifier"]}
 SMALL = {"text_encoder": "none", "settings": {"hidden_size": 32, "word_dim": 16}}
@@ -134,8 +134,10 @@ def test_callbacks_and_resuming(tmp_path):
         trainers[-1].save_model()
     assert_close(weights_of(tmp_path / "whole"), weights_of(tmp_path / "resumed"))
     assert trainers[0].state.best_metric > 1
-    with pytest.raises(InputError, match="recipe sets learning_rate"):
-        parts.with_recipe(tmp_path, learning_rate=1)
+    optimizer, _ = parts.with_recipe(tmp_path, learning_rate=0.5, adam_beta1=0.7)["optimizers"]
+    assert optimizer.defaults["lr"] == 0.5 and optimizer.defaults["betas"][0] == 0.7
+    with pytest.raises(InputError, match="recipe sets lr_scheduler_type"):
+        parts.with_recipe(tmp_path, lr_scheduler_type="cosine")
 
 
 @pytest.mark.parametrize("base", ["trained", "fine_tuned"])

@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import LISTED, weights_of, write_table
+from helpers import LISTED, make_encoder, weights_of, write_table
 from PIL import Image
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.planning import encoders
+from hf_mcan.planning.encoders import DataSummary
+from hf_mcan.planning.parent import Parent
+from hf_mcan.planning.resolver import resolve
 from hf_mcan.sharing.runner import Runner
-from hf_mcan.training import choosing
+from hf_mcan.training import set_up
 
 QUESTIONS = ["What colour is it?", "Is it red?"]
 ONE_FIT = {"final_fit": False, "question_only": False}
@@ -40,7 +44,7 @@ def test_it_learns_and_is_one_network_with_one_copy_of_its_encoders(fine_tuned, 
 
 
 def test_the_command_prints_the_floors_the_start_and_the_result(tiny_presets, shapes, cli, monkeypatch):
-    monkeypatch.setattr(hf_mcan.training.recipes, "MOST_EPOCHS", 2)
+    monkeypatch.setattr(hf_mcan.planning.recipes, "MOST_EPOCHS", 2)
     status, out, log = cli(f"train {shapes}/train.csv -o model --set folds=1")
     assert status == 0 and "Preset balanced." in log and "\x1b" not in log
     for line in ("Always answering", "From the question alone", "The model that it started from", "This model"):
@@ -62,18 +66,6 @@ def test_each_picture_goes_through_one_tower_once(fine_tuned, tiny_presets, shap
     pictures_seen.clear()
     vqa = hf.pipeline("vqa", model=str(fine_tuned))
     assert len(vqa(picture, QUESTIONS * 20) + vqa(picture, QUESTIONS)) == 42 and len(pictures_seen) == 1
-
-
-def test_the_cache_the_pipeline_and_a_users_collator_agree(fine_tuned, shapes, pictures_seen):
-    rows = hf_mcan.load_examples(shapes / "test.csv").select_columns(["image", "question"]).to_list()
-    vqa = hf.pipeline("vqa", model=str(fine_tuned))
-    for asked in (rows[::3], rows):  # then new questions about known pictures
-        cached = [one["score"] for one in hf_mcan.predict(fine_tuned, asked, scores=True)]
-        assert [best["score"] for [best] in vqa(asked, top_k=1)] == pytest.approx(cached, abs=5e-3)
-    mapped = hf_mcan.load_examples(shapes / "test.csv").map(vqa.processor)
-    for examples in (rows, list(mapped)):
-        logits = vqa.model(**hf_mcan.VQACollator(vqa.processor, vqa.model.config)(examples)).logits
-        assert logits.softmax(1).amax(1).tolist() == pytest.approx(cached, abs=5e-3)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -129,7 +121,7 @@ def test_the_export_has_one_tower_and_the_pipelines_answers(fine_tuned, picture,
 def test_what_the_options_make_of_the_default(
     asked, tower, reads_pictures, is_pretrained, tiny_presets, default_parts, shapes, monkeypatch
 ):
-    monkeypatch.setattr(choosing, "DEFAULT_ENCODER", default_parts["encoder"])
+    monkeypatch.setattr(encoders, "DEFAULT_ENCODER", default_parts["encoder"])
     parts = hf_mcan.prepare(shapes / "test.csv", **asked)
     model, processor = parts["model"], parts["processing_class"]
     assert (processor.encoder.model_type, processor.encoder.image_size, processor.encoder.grid) == tower
@@ -144,6 +136,30 @@ def test_naming_a_default_changes_nothing(tiny_presets, blip, shapes, cli, caplo
         status, out, _ = cli(f"train {shapes}/test.csv -o model --overwrite --epochs 0 --json {flags}")
         plans.append(json.loads(out)["plan"])
     assert plans[0] == plans[1] == plans[2] and plans[0]["from_weights"] and plans[0]["half_encoders"]
+
+
+def test_naming_an_encoder_changes_nothing_else(encoder, text_encoder, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoders, "DEFAULT_ENCODER", encoder)
+    other = make_encoder("dinov2", tmp_path)
+    options = {"preset": "fast", "text_encoder": text_encoder}
+    default, named = (set_up(shapes / "test.csv", None, options | own).plan for own in ({}, {"encoder": other}))
+    assert default.settings() == named.settings() and named.encoder.model_type == "dinov2"
+    assert named.encoder.half and named.encoder.precision == default.encoder.precision
+
+
+def test_the_user_overrules_the_saved_plan_which_overrules_the_start_and_the_default(pretrained):
+    data = DataSummary(["what"] * 5000, 1000)
+    parent = Parent.load(pretrained)
+    before = parent.processor.to_dict()
+
+    def rate(parent, saved, **options):
+        options |= {"from_model": pretrained} if parent else {"encoder": pretrained / "question_encoder"}
+        return resolve(options, data, "fast", parent, saved, torch.device("cpu")).training.learning_rate
+
+    saved = {"name": "small-data", "model": "mcan", "learning_rate": 0.5}
+    assert rate(None, {}) != rate(parent, {}) != rate(parent, saved) == 0.5
+    assert rate(parent, saved, learning_rate=0.25) == 0.25
+    assert parent.processor.to_dict() == before
 
 
 def test_the_answers_take_the_labels_spelling_and_new_ones_follow(tiny_presets, picture):

@@ -24,11 +24,11 @@ from transformers import AutoConfig, AutoModelForVisualQuestionAnswering, AutoPr
 import hf_mcan
 from hf_mcan import InputError
 from hf_mcan.features.joining import Questions
-from hf_mcan.models.words import TextEncoder
-from hf_mcan.processing.networks import PixelsToRegions
+from hf_mcan.models.text_encoder import TextEncoder
+from hf_mcan.planning.recipes import PAPER_RECIPES, choose_recipe
+from hf_mcan.processing.backbones import PixelsToRegions
+from hf_mcan.training.arguments import VQATrainingArguments, make_optimizer, rate_factor
 from hf_mcan.training.holdout import hold_out
-from hf_mcan.training.optimization import make_optimizer, rate_factor
-from hf_mcan.training.recipes import PAPER_RECIPES, choose_recipe
 
 NOTHING_RANDOM = {
     "hidden_size": 16,
@@ -170,7 +170,7 @@ def test_a_text_encoder_is_saved_whole_and_frozen_or_tuned(task, text_encoder, f
     monkeypatch.setattr(TextEncoder, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
     hf_mcan.train(**task | {"text_encoder": source, "epochs": 4, "settings": {"freeze_words": frozen, "folds": 2}})
     assert (len(calls) <= 2) == frozen
-    before = hf_mcan.processing.text_models.load_text_model(str(source))[0].embeddings.word_embeddings.weight
+    before = hf_mcan.processing.encoder.load_text_model(str(source))[0].embeddings.word_embeddings.weight
     shutil.rmtree(source)
     model = AutoModelForVisualQuestionAnswering.from_pretrained(task["output"])
     assert (
@@ -317,15 +317,16 @@ def test_every_papers_recipe_runs(task, name):
     assert record["plan"]["name"] == name and np.isfinite(record["history"][-1]["train_loss"])
 
 
-def test_the_papers_schedule_and_loss_scale():
+def test_the_papers_schedule_and_loss_scale(tmp_path):
     recipe = PAPER_RECIPES["mcan-small"]
-    rates = [rate_factor(recipe, step, steps_per_epoch=2) for step in range(26)]
+    arguments = VQATrainingArguments.of(recipe, tmp_path)
+    rates = [rate_factor(arguments, step, steps_per_epoch=2, total=26) for step in range(26)]
     assert rates[::2] == rates[1::2] == pytest.approx([0.25, 0.5, 0.75] + [1] * 7 + [0.2, 0.2, 0.04])
     ours, theirs = (tiny_model("mcan") for _ in range(2))
     theirs.load_state_dict(ours.state_dict())
     summed = torch.optim.Adam(theirs.parameters(), 1e-4, betas=(0.9, 0.98), eps=1e-9)
     batch = random_batch() | {"labels": torch.rand(3, 7)}
-    for model, optimizer, scale in ((ours, make_optimizer(ours, recipe), 1), (theirs, summed, recipe.batch_size)):
+    for model, optimizer, scale in ((ours, make_optimizer(ours, arguments), 1), (theirs, summed, recipe.batch_size)):
         (model(**batch).loss * scale).backward()
         optimizer.step()
     assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-7, rtol=1e-6)

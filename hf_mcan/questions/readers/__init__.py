@@ -1,0 +1,1 @@
+"""The layouts in which questions are stored, and a reader for each."""
