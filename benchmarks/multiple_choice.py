@@ -1,4 +1,4 @@
-"""Four-way choices from the COCO subset: python benchmarks/multiple_choice.py COCO_FOLDER WORK_FOLDER
+"""The pretrained model among four choices: python benchmarks/multiple_choice.py COCO_FOLDER
 
 A question's type is its first two words. Its wrong choices are the answers of random questions of that type in its own
 file, so they are as common, and as often unseen, as right ones. Yes/no questions are left out.
@@ -15,6 +15,7 @@ from measuring import publish
 import hf_mcan
 from hf_mcan.evaluation.summary import wilson_interval
 from hf_mcan.models.answers import label_key
+from hf_mcan.training.distilling import UNLISTED_ANSWERS, read_pool
 
 
 def with_choices(file):
@@ -36,36 +37,38 @@ def type_of(row):
     return tuple(row["question"].lower().split()[:2])
 
 
-def answers(model, rows):
-    return [one["answer"] for one in hf_mcan.predict(model, Dataset.from_list(rows))]
+def with_articles(rows, share):
+    draw = random.Random(1)
+
+    def worded(choice):
+        return f"{draw.choice(['a', 'the'])} {choice}" if draw.random() < share else choice
+
+    for row in rows:
+        choices = [worded(choice) for choice in row["choices"]]
+        yield row | {"choices": choices, "answer": choices[row["choices"].index(row["answer"])]}
 
 
-def figures(model, test):
-    known = set(map(label_key, hf_mcan.MCANConfig.from_pretrained(model).id2label.values()))
-    given, cells = answers(model, test), []
-    for is_seen in (True, False):
-        right = [
-            one == row["answer"] for one, row in zip(given, test, strict=True) if (row["answer"] in known) == is_seen
-        ]
-        share = sum(right) / len(right)
-        cells.append(
-            "{:.1f} ({:.0f} to {:.0f}) on {:,}".format(100 * share, *wilson_interval(share, len(right)), len(right))
-        )
-    reversed_given = answers(model, [row | {"choices": row["choices"][::-1]} for row in test])
-    return [*cells, sum(one != other for one, other in zip(given, reversed_given, strict=True))]
+def accuracy(rows):
+    given = hf_mcan.predict("mcan-base", Dataset.from_list(rows))
+    return sum(one["answer"] == row["answer"] for one, row in zip(given, rows, strict=True)) / len(rows)
+
+
+def figures(rows):
+    share = accuracy(rows)
+    low, high = wilson_interval(share, len(rows))
+    worded = [f"{100 * accuracy(list(with_articles(rows, part))):.1f}" for part in (0.5, 1)]
+    return [f"{len(rows):,}", f"{100 * share:.1f} ({low:.0f} to {high:.0f})", *worded]
 
 
 if __name__ == "__main__":
-    data, work = map(Path, sys.argv[1:])
-    training = {"choices": Dataset.from_list(with_choices(data / "train.jsonl")), "open answers": data / "train.jsonl"}
-    folders = {"choices": work / "coco-choices", "open answers": work / "coco-open"}
-    for name, examples in training.items():
-        hf_mcan.train(examples, folders[name], preset="fast", seed=1, resume=True, settings={"holdout": 0})
-    test = with_choices(data / "validation.jsonl")
-    header = ["Trained on", "Right answer seen in training", "Not seen", "Changed by reversing the choices"]
-    publish(
-        "multiple-choice",
-        header,
-        [[name, *figures(folder, test)] for name, folder in folders.items()],
-        page="results.md",
-    )
+    data = Path(sys.argv[1])
+    validation = data / "validation.jsonl"
+    listed = hf_mcan.MCANConfig.from_pretrained(hf_mcan.pretrained()).answers
+    pool = read_pool(data / "more-questions.csv.gz", hf_mcan.load_examples(validation)["question"][:])
+    kinds = dict.fromkeys(pool.answers_beside(listed, UNLISTED_ANSWERS), "distilled by its text")
+    kinds |= dict.fromkeys(map(label_key, listed), "listed")
+    by_kind = {"listed": [], "distilled by its text": [], "kept out of distillation": []}
+    for row in with_choices(validation):
+        by_kind[kinds.get(row["answer"], "kept out of distillation")].append(row)
+    header = ["The right answer is", "Questions", "Accuracy", "With articles on half of the choices", "On all"]
+    publish("multiple-choice", header, [[kind, *figures(rows)] for kind, rows in by_kind.items()], page="results.md")

@@ -45,7 +45,7 @@ def untrained(folder, picture, preset, **options):
 def blip_asker(careful=False):
     """BLIP-VQA as it is published, in fp32 at 384 pixels, but encoding a picture once for all its questions.
 
-    A `careful` user runs it at our resolution and precision.
+    A `careful` user runs it at our resolution and precision, which is the fair baseline.
     """
     blip, processor = BlipForQuestionAnswering.from_pretrained(PEER).eval(), BlipProcessor.from_pretrained(PEER)
     if careful:
@@ -77,14 +77,15 @@ def pipeline_rows(rounds, encoded_pictures):
         for preset in ("fast", "balanced"):
             hf_mcan.export(folder / preset, exported := folder / f"{preset}-onnx", int8=True)
             askers[f"{preset}, exported in int8"] = Runner(exported)
-        askers["BLIP at our resolution and precision"], blip = blip_asker(careful=True), blip_asker()
+        askers["BLIP as published"] = blip_asker()
+        blip = blip_asker(careful=True)
 
         def against_blip(work, questions, names, rounds):
             calls = {"baseline": blip} | {name: askers[name] for name in names}
             seconds = alternate(
                 {name: lambda turn, ask=ask: ask(pictures[turn], questions) for name, ask in calls.items()}, rounds
             )
-            return [row(f"{work}: {name}", seconds, name, against="BLIP") for name in names]
+            return [row(f"{work}: {name}", seconds, name, against="BLIP at our settings") for name in names]
 
         def encoding(encoder):
             def encode(turn):
@@ -112,7 +113,9 @@ def pipeline_rows(rounds, encoded_pictures):
         )
         return [
             *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), TURNS_IN_A_ROUND * rounds),
-            *against_blip("20 questions on a new picture", QUESTIONS, ["fast", "balanced"], rounds),
+            *against_blip(
+                "20 questions on a new picture", QUESTIONS, ["fast", "balanced", "BLIP as published"], rounds
+            ),
             row(f"Encoding {encoded_pictures:,} photographs", encoded, "ours", against="the encoder in fp32"),
             row("From launch to the first answer: runner.py", started, "ours", against="hf-mcan ask"),
         ]

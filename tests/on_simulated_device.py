@@ -32,6 +32,7 @@ def family(name):
 
 def default_model(data, picture, **parts):
     """Through a user's `Trainer`, and then fine-tuned by the command."""
+    parts["settings"] = parts.get("settings", {}) | {"half_encoders": False}  # the two devices would round differently
     parts = hf_mcan.prepare(data, epochs=1, **parts)
     (trainer := Trainer(**parts.with_recipe(folder / "default", disable_tqdm=True))).train()
     parts.mix()

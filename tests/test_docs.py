@@ -87,3 +87,8 @@ def test_flags_and_links_exist(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_readmes_trainer_script_prints_a_score_that_did_not_choose_its_own_blend():
+    [script] = (block for _, block in blocks(ROOT / "README.md") if "Trainer" in block)
+    assert 'print(parts.mix()["accuracy"])' in script and "evaluate" not in script

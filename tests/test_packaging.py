@@ -12,6 +12,8 @@ from helpers import ROOT, feature_task, run_python
 
 import hf_mcan
 
+SHIPPED = (".py", ".json", ".jinja", ".jpg", ".md", ".safetensors")
+
 
 def test_the_installed_wheel_trains_and_reports_outside_the_checkout(shapes, encoder, tmp_path):
     leave_out = shutil.ignore_patterns(".*", "*.egg-info", "build", "demo-model", "tests")
@@ -24,9 +26,16 @@ def test_the_installed_wheel_trains_and_reports_outside_the_checkout(shapes, enc
         in run_python(site / "bin" / "hf-mcan", "train", shapes / "train.csv", *flags, **options).stdout
     )
     shipped = {file.relative_to(site) for file in site.glob("hf_mcan*/**/*")}
-    assert {
-        file.relative_to(source) for file in source.glob("hf_mcan*/**/*.*") if file.suffix in (".py", ".json", ".jinja")
-    } <= shipped
+    assert {file.relative_to(source) for file in source.glob("hf_mcan*/**/*.*") if file.suffix in SHIPPED} <= shipped
+    [weights] = site.glob("hf_mcan/checkpoints/mcan-base/*.safetensors")
+    assert weights.stat().st_size < 20e6 and not list(weights.parent.glob("*.py"))
+
+
+def test_the_demo_asks_the_pretrained_model_and_then_fine_tunes_it(tiny_presets, tmp_path):
+    asked = []
+    result = hf_mcan.demo(tmp_path / "model", train_images=4, test_images=2, on_answer=lambda *one: asked.append(one))
+    assert len(asked) == 4 and result["heatmap"].read_bytes().startswith(b"\x89PNG")
+    assert result["scores"]["on_known_pictures"] == 0 and len(result["answers"]) == 3
 
 
 @pytest.fixture

@@ -83,8 +83,9 @@ class Attention(nn.Module):
             function = ALL_ATTENTION_FUNCTIONS[implementation]
             scaling = query.shape[-1] ** -0.5
             return function(self, query, key, value, bias, dropout=self.rate, scaling=scaling)[0].transpose(1, 2)
-        # On a CPU the fused kernel has no dropout, and its ONNX form is slower than the plain one.
-        if implementation == "eager" or (self.rate and query.is_cpu) or is_for_onnx():
+        # On a CPU the fused kernel has no dropout, and a slow backward pass in bf16. Its ONNX form is slow too.
+        is_slow = query.is_cpu and self.training and (self.dropout or query.dtype != torch.float32)
+        if implementation == "eager" or is_slow or is_for_onnx():
             return dropout(_weights(query, key, bias), self.rate) @ value
         return F.scaled_dot_product_attention(query, key, value, bias, self.rate)
 

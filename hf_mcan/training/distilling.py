@@ -123,7 +123,7 @@ def distill(
         if eval is not None:
             scored = QuestionReader({}).join(rows_for(FOR_SCORING, load_examples(eval)), encoder, scorer)
 
-        question_pool = _read_pool(pool, scored)
+        question_pool = read_pool(pool, scored.columns["question"] if scored else [])
         questions = _ask(as_paths(pictures), question_pool, scored, encoder, scorer)
         listed = common_answers()
         unlisted = question_pool.answers_beside(listed, UNLISTED_ANSWERS)
@@ -152,9 +152,10 @@ def _wording(question: str) -> str:
     return re.sub(r"[\W_]+", "", question.casefold())
 
 
-def _read_pool(pool: Data, scored: Questions | None) -> QuestionPool:
+def read_pool(pool: Data, scored: Sequence[str]) -> QuestionPool:
+    """The pool, without the questions that are to be scored."""
     examples = labelled(load_examples(pool))
-    barred = set(map(_wording, scored.columns["question"] if scored else ()))
+    barred = set(map(_wording, scored))
     pictures = (file_id(str(key)) for key in picture_keys(examples))
     rows = zip(pictures, examples["question"][:], examples["answer"][:], strict=True)
     kept = [row for row in rows if _wording(row[1]) not in barred]

@@ -31,9 +31,9 @@ def new_shard():
 
 
 def old_shard():
-    """With its keys as text and no checksums."""
+    """With no checksums."""
     file = cache().folder / "01798000000000000000-00000000.safetensors"
-    rows = [[key, 2 * place, 2 * place + 2, False, None, None] for place, key in enumerate(STATES)]
+    rows = [[cache()._name(key), 2 * place, 2 * place + 2, False, None, None] for place, key in enumerate(STATES)]
     tensors = {"features": np.concatenate(list(STATES.values())), "boxes": np.zeros((6, 4), np.float32)}
     save_file(tensors, file, {"entries": json.dumps(rows), "details": "{}"})
     file.chmod(0o644)

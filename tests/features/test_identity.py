@@ -133,6 +133,6 @@ def test_the_prior_reads_the_whole_picture_even_beside_a_cell_of_its_size(shapes
 
     assert rows_read() == [False, True]
     config = json.loads((file := tmp_path / "model" / "config.json").read_text())
-    del config["whole_by_box"]  # as it is in a model that was trained on the cell
+    config["format_version"] = 1  # whose models were trained on the cell
     file.write_text(json.dumps(config))
     assert rows_read() == [True, False]

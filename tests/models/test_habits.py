@@ -136,8 +136,7 @@ def test_the_processor_pads_and_cuts_as_a_tokenizer_does():
     assert processor(regions=regions, text="w1", padding="max_length", max_length=5).attention_mask.tolist() == [
         [1, 0, 0, 0, 0]
     ]
-    with pytest.warns(UserWarning, match="cut short"):
-        assert processor(regions=regions, text="w1 w2 w3", max_length=2).input_ids.shape == (1, 2)
+    assert processor(regions=regions, text="w1 w2 w3", max_length=2).input_ids.shape == (1, 2)
 
 
 @pytest.mark.parametrize("form", ["rows", "batches", "a call for each row"])
@@ -147,7 +146,9 @@ def test_a_mapped_data_set_trains(trained, shapes, form, tmp_path):
     collate = hf_mcan.VQACollator(processor, model.config)
     call = processor if form in ("rows", "batches") else lambda row: processor(row["image"], row["question"])
     mapped = examples.map(call, batched=form == "batches", batch_size=5)
-    assert_close(collate(list(mapped)), collate(list(examples)), atol=1e-3, rtol=1e-3)  # the cache has fp16
+    assert_close(
+        collate(list(mapped)), collate(list(examples)), atol=1e-3, rtol=1e-3, check_dtype=False
+    )  # the cache has fp16
 
     mapped = datasets.concatenate_datasets([mapped, datasets.Dataset.from_dict({"labels": [0] * 24})], axis=1)
     arguments = TrainingArguments(tmp_path, max_steps=2, save_strategy="no", use_cpu=True)

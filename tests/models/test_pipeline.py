@@ -1,3 +1,5 @@
+import shutil
+
 import datasets
 import numpy as np
 import pytest
@@ -86,6 +88,14 @@ def test_an_array_of_floats_is_regions_and_never_a_grey_picture(vqa, picture, ki
             vqa(kind((count, 16)), COLOUR)
 
 
-def test_another_kind_of_model_is_refused_by_name(blip):
+def test_another_kind_of_model_is_refused_by_name(blip, tmp_path):
+    folder = shutil.copytree(blip, tmp_path / "blip")
+    (folder / "preprocessor_config.json").write_text('{"image_processor_type": "BlipImageProcessor"}')
     with pytest.raises(ValueError, match="BlipForQuestionAnswering is not one"):
-        pipeline("visual-question-answering", model=str(blip))
+        pipeline("visual-question-answering", model=str(folder))
+
+
+def test_choices_that_would_tie_whatever_the_picture_are_refused(trained, fine_tuned, picture):
+    for model, message in ((trained, "cannot tell the choices"), (fine_tuned, "cannot read the choice")):
+        with pytest.raises(ValueError, match=message):
+            pipeline("vqa", model=str(model))(picture, COLOUR, candidate_labels=["猫", "狗"])

@@ -82,15 +82,16 @@ def test_an_architecture_with_no_row_is_refused_by_name(model_type, tmp_path):
 )
 def test_moving_the_cut_changes_no_logit_until_the_blocks_are_trained(model_type, blocks, shapes, picture, tmp_path):
     encoder = saved(model_type, tmp_path / "encoder", **TINY[model_type] | {"num_hidden_layers": 2})
+    exact = {"half_encoders": False}
     options = {"encoder": encoder, "image_size": 48, "text_encoder": "none", "epochs": 0}
-    hf_mcan.train(shapes / "test.csv", tmp_path / "frozen", **options)
-    hf_mcan.train(shapes / "test.csv", tmp_path / "tuned", settings={"tuned_blocks": blocks}, **options)
+    hf_mcan.train(shapes / "test.csv", tmp_path / "frozen", settings=exact, **options)
+    hf_mcan.train(shapes / "test.csv", tmp_path / "tuned", settings=exact | {"tuned_blocks": blocks}, **options)
     frozen, tuned = (hf_mcan.explain(tmp_path / name, picture, "what colour") for name in ("frozen", "tuned"))
     assert_close(tuned.regions.features, frozen.regions.features, atol=1e-4, rtol=1e-4)
     assert (tuned.regions.grid, tuned.regions.whole, tuned.region_weights.shape) == ((3, 3), 9, (10,))
 
 
-@pytest.mark.parametrize(("blocks", "takes"), [(1, "visual_feats"), ("all", "pixel_values")])
+@pytest.mark.parametrize(("blocks", "takes"), [(1, "image_states"), ("all", "pixel_values")])
 def test_a_model_trains_the_blocks_that_it_owns(blocks, takes, shapes, picture, tmp_path):
     siglip = make_encoder("siglip-with-text", tmp_path / "siglip")
     options = QUICK | {"encoder": siglip, "epochs": 15, "settings": QUICK["settings"] | {"tuned_blocks": blocks}}

@@ -120,7 +120,7 @@ def test_int8_features_are_close_and_never_mixed_with_others_unnoticed(encoder, 
     assert 0 < abs(ours.features - theirs.features).max() < 0.1
     with pytest.warns(match="another precision"):
         hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")
-    hf_mcan.extract(picture, tmp_path / "exact", encoder=encoder)
+    hf_mcan.FeatureStore.create(tmp_path / "exact", exact.identity, exact.to_dict())
     for name, identity in (("exact", exact.identity), ("new", quick.identity)):  # a store goes on as it began
         assert hf_mcan.extract(shapes / "images", tmp_path / name)[key].encoder == identity
     monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: False)  # as on a GPU

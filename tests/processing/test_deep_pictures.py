@@ -104,7 +104,7 @@ def test_deep_greys_keep_their_shades():
         (tiff(np.zeros((7, 6, 8), np.uint16), photometric="minisblack"), "7 pages"),
         (CARDS["tiff"][:-20], "TIFF file that cannot be decoded"),
         (CARDS["png"][:60], "PNG file that cannot be decoded"),
-        (b"P3 1 1 65535 3532 321 321", "16 bits a channel"),
+        (b"P3 1 1 65535 3532 321 321", "16-bit SGI"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -105,8 +105,9 @@ def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
     assert [read_picture(file, least_side=side).size for side in (None, 448)] == [(4000, 2000), (1000, 500)]
 
 
-def test_floats_as_wide_as_a_region_are_still_a_picture(encoder):
+def test_floats_are_regions_unless_they_come_as_a_picture(encoder):
     processor, floats = tiny_processor(encoder), np.random.default_rng(0).random((30, 16), np.float32)
     as_picture = processor(Image.fromarray(floats), "w1").visual_feats
-    assert processor(floats, "w1").visual_feats.equal(as_picture)
     assert processor(as_picture[0].numpy(), "w1").visual_feats.equal(as_picture)
+    with pytest.raises(ValueError, match="give it as a PIL image"):
+        processor(floats, "w1")

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoProcessor, pipeline
 
 import hf_mcan
 from hf_mcan import ImageEncoder
+from hf_mcan.training.demonstration import PHOTOGRAPH
 
 pytestmark = pytest.mark.hub
 PORTRAIT = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
@@ -46,10 +47,23 @@ def test_detr_finds_the_person_and_the_tie(need):
     assert np.prod(boxes["person"][2:] - boxes["person"][:2]) > 0.6 and boxes["tie"][1] > 0.5
 
 
+def test_the_pretrained_model_answers_with_no_training(need):
+    need("Salesforce/blip-vqa-base")
+    vqa = pipeline("visual-question-answering")
+    ranked = vqa(PHOTOGRAPH, ["What is in the cup?", "Is there a fork?"], top_k=1)
+    assert [best["answer"] for [best] in ranked] == ["coffee", "no"]
+
+    for article in ("", "a ", "the "):
+        choices = [article + name for name in ("pizza", "teaspoon", "truck")]
+        assert vqa(PHOTOGRAPH, "What is next to the cup?", candidate_labels=choices)[0]["answer"] == choices[1]
+    assert vqa(PHOTOGRAPH, "What animal is this?", candidate_labels=["okapi", "zebra"], threshold=0.3) == []
+
+
 def test_the_default_encoders_from_a_table_to_the_pipeline(need, shapes, tmp_path):
-    need("Salesforce/blip-vqa-base", "sentence-transformers/all-MiniLM-L6-v2")
+    need("Salesforce/blip-vqa-base")
     rows = list(hf_mcan.load_examples(shapes / "test.csv").select_columns(["image", "question", "answer"]))
     hf_mcan.train(write_table(tmp_path / "a.csv", rows), tmp_path / "model", settings={"folds": 1})
+    assert sum(file.stat().st_size for file in (tmp_path / "model").iterdir()) < 30e6
     encoder = AutoProcessor.from_pretrained(tmp_path / "model").encoder
     assert (encoder.model_type, encoder.image_size, len(encoder.revision)) == ("blip", 224, 40)
     vqa = pipeline("visual-question-answering", model=str(tmp_path / "model"))

@@ -42,7 +42,7 @@ def test_regions_are_padded_and_an_empty_question_is_still_ids():
 def test_a_long_question_is_refused_unless_a_paper_cuts_it_and_then_that_is_said_once():
     with pytest.raises(ValueError, match="70 tokens, and this model reads 64"):
         tiny_processor()(regions=np.ones((1, 4)), text="w1 " * 70)
-    papers = hf_mcan.MCANProcessor(tiny_processor().tokenizer, max_question_length=14)
+    papers = hf_mcan.MCANProcessor(tiny_processor().tokenizer, max_question_length=14, cuts_questions=True)
     with pytest.warns(UserWarning, match="cut after 14 tokens") as said:
         for length in (20, 30):
             assert papers(regions=np.ones((1, 4)), text="w1 " * length).input_ids.shape == (1, 14)

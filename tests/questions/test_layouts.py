@@ -116,7 +116,8 @@ def test_tables_as_people_saved_them(real_data, trained, name, options, expected
     folder = real_data / "as-saved"
     examples = load_examples(folder / name, images=folder / "images", **options)
     assert {column: examples[column][:] for column in expected} == expected
-    assert len(hf_mcan.predict(trained, examples)) == len(expected.get("answer", [1, 2]))
+    open_questions = examples.select_columns(["image", "question"])  # the tiny model cannot read these choices
+    assert len(hf_mcan.predict(trained, open_questions)) == len(expected.get("answer", [1, 2]))
 
 
 def test_spellings_are_merged_or_named(real_data):

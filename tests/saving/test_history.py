@@ -133,7 +133,7 @@ def test_a_fine_tuned_card_counts_all_its_data_and_names_nothing_local(train, te
     record, card = train(rows(range(30), "And now?"), "third", from_model=tmp_path / "second", **tuning)
     assert "40 questions from local data" in card.text and card.text.count("Started from") == 2
     assert not any(name in card.text + json.dumps(record) for name in (".csv", "my-bert"))
-    assert record["scores"]["on_known_pictures"] == 6 and not card.data.eval_results
+    assert record["scores"] is None and not card.data.eval_results
 
 
 def test_what_a_model_with_no_record_has_seen_is_not_guessed(train, tmp_path):

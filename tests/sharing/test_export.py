@@ -87,6 +87,8 @@ def test_from_a_jpeg_and_a_string_to_the_pipelines_answer_without_torch(name, fi
     code = without("torch", "hf_mcan", "transformers") + (ROOT / "examples" / "ask_with_onnx.py").read_text()
     score, answer = run_python("-c", code, folder, jpeg, "What colour is it?").stdout.split()
     questions, vqa = ["What colour is it?", "?", "Is it [PAD] red?"], pipeline("vqa", model=str(model))
+    for name in ("encoder", "question_encoder"):  # the export is in fp32
+        setattr(vqa.processor, name, getattr(vqa.processor, name).in_half(False))
     expected = [
         [one | {"score": pytest.approx(one["score"], abs=2e-4)} for one in own]
         for own in vqa(str(jpeg), questions, top_k=2)

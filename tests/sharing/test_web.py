@@ -118,9 +118,9 @@ def test_the_page_says_why_there_is_no_answer(url, browser, tmp_path):
     with browser(url) as page:
         alert, ask = page.get_by_role("alert"), page.get_by_role("button", name="Ask")
         page.get_by_alt_text("Example 1").click()
-        page.get_by_label("Question").fill("red " * 70)
+        page.get_by_label("Question").fill("red " * 300)
         ask.click()
-        expect(alert).to_contain_text("70 tokens, and this model reads 64")
+        expect(alert).to_contain_text("300 tokens, and this model reads 256")
         page.get_by_label("Question").fill("Is it red?")
         page.route("**/vqa", lambda route: route.fulfill(status=502, json={"detail": "a proxy's"}), times=1)
         ask.click()
@@ -210,7 +210,7 @@ def test_many_callers_each_get_their_own_answer_and_nothing_is_drawn(url, pictur
         ({"image": "http://127.0.0.1/a.png"}, {}, 400, "URLs and paths are not read"),
         ({"image": "A" * 1_500_000}, {}, 413, "over the limit"),
         ({"question": "x" * 20_000}, {}, 400, "10,000 characters"),
-        ({"question": "red " * 65}, {}, 400, "65 tokens"),
+        ({"question": "red " * 257}, {}, 400, "257 tokens"),
         ({"question": "Why \ud83d"}, {}, 400, "half an emoji"),
         ({}, {"candidate_labels": ["a", "\ud83d"]}, 400, "half an emoji"),
         ({}, {"candidate_labels": ["a", "b" * 100_000]}, 400, "1,000 characters"),

@@ -302,7 +302,7 @@ def test_mistakes_are_refused(task, options, message):
 
 def test_the_recipe_follows_the_data_and_is_announced(task, caplog):
     below, above = (choose_recipe(None, None, ["what"] * count, count) for count in (99_999, 100_000))
-    assert below == above and (above.name, above.min_answer_count, above.max_question_length) == ("small-data", 1, 64)
+    assert below == above and (above.name, above.min_answer_count, above.max_question_length) == ("small-data", 1, 256)
     assert [choose_recipe("paper", None, ["what"] * count).min_answer_count for count in (3000, 400_000)] == [1, 9]
     assert "multilingual" in choose_recipe(None, None, ["图中有几只猫"]).text_encoder
     with caplog.at_level(logging.INFO, "hf_mcan"):
