@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from ..processing.grounder import PREFIXES_OF_CHOICES, Grounder
-from ..processing.question_encoder import QuestionEncoder
 from ..processing.tuned_encoder import TunedEncoder
 
 AUTHORS_LENGTHS = (14, 26)  # at which the papers cut questions
@@ -16,8 +15,6 @@ def upgraded_processor(stored: dict, read_config: Callable[[], dict]) -> dict:
         return stored
     settings: dict = {"cuts_questions": stored["max_question_length"] in AUTHORS_LENGTHS} | stored
     settings["encoder"] = upgraded_encoder(stored["encoder"])
-    if stored.get("question_encoder"):  # TEMPORARY
-        settings["question_encoder"] = _without_grid(stored["question_encoder"]) | {"kind": QuestionEncoder.kind}
     grounder = settings.pop("grounder", None)
     if grounder:
         settings["question_encoder"] = GROUNDER_OF_FORMAT_1 | _without_grid(grounder) | {"kind": Grounder.kind}
