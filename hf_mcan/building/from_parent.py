@@ -53,7 +53,7 @@ def grown_model(parent: Parent, plan: Plan, questions: Questions) -> ModelInit:
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
         return model
 
-    return ModelInit(create, processor, known, follows_frequencies=config.text_rows and plan.training.epochs > 0)
+    return ModelInit(create, processor, known)
 
 
 def _respell(model: VQAForAnswering, processor: MCANProcessor, questions: Questions, settings: ModelSettings) -> None:

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from ..answering.predictor import Predictor
-from ..features.joining import Fold, Questions, thinned
+from ..features.joining import Fold, Questions
 from ..models.answer_head import VQAForAnswering
 from ..planning.settings import ModelSettings
 from ..processing.processor import MCANProcessor
@@ -18,11 +18,7 @@ from ..questions.references import References
 
 SAMPLED_QUESTIONS = 2000
 MOST_ANSWERS = 10_000
-PRIOR_LABELS = 200  # the weight of a pretrained model's own frequencies, against the labels'
-
-
 SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)  # of the tuned weights
-
 
 Weights = dict[str, Tensor]
 
@@ -50,7 +46,6 @@ class ModelInit:
     processor: MCANProcessor
     known_answers: int = 0  # so many are those of the model that is started from
     text_states: Mapping | None = None
-    follows_frequencies: bool = False  # see `shift_to_labels`
 
     def start(self, fold: Fold, seed: int, device: torch.device) -> Predictor:
         """An untrained model. An answer that only the held-out questions gave must not help to score them."""
@@ -60,29 +55,10 @@ class ModelInit:
         barred = [index for index, count in enumerate(counts) if not count and index >= self.known_answers]
         return Predictor(model, self.processor, self.text_states, barred * (len(barred) < len(counts)))
 
-    def ready_to_train(self, predictor: Predictor, training: Questions) -> Fit:
-        start = trainable_weights(predictor.model) if self.known_answers else None
-        if self.follows_frequencies:
-            shift_to_labels(predictor, training)
-        return Fit(predictor, start)
+    def ready_to_train(self, predictor: Predictor) -> Fit:
+        return Fit(predictor, trainable_weights(predictor.model) if self.known_answers else None)
 
 
 def add_answers_of(answers: AnswerList, questions: Questions, settings: ModelSettings) -> None:
     answers.extend(questions.columns["answers"], settings.min_answer_count or 1, MOST_ANSWERS)
     answers.extend(map(References, filter(None, questions.columns.get("choices", []))))
-
-
-@torch.no_grad()
-def shift_to_labels(predictor: Predictor, training: Questions) -> None:
-    """Move each answer's bias by how much more often the labels give it than the model does."""
-    model = predictor.model
-    rows = [row for row, own in enumerate(training.choices) if not own]
-    if not rows:
-        return
-    sample = training.select(thinned(rows, SAMPLED_QUESTIONS))
-    scores = predictor.map(sample, lambda offer, logits, choices: list(model.scores(logits).cpu()))
-    expected = torch.stack(scores).mean(0).clamp(min=1e-7)
-    counts = torch.tensor(AnswerList.of(model.config).counts(training.columns["answers"][row] for row in rows))
-    frequencies = (counts + PRIOR_LABELS * expected) / (len(rows) + PRIOR_LABELS)
-    shift = (frequencies / expected).log()
-    model.classifier.bias += shift.to(model.classifier.bias)

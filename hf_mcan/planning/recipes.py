@@ -22,9 +22,9 @@ PAPER = "paper"
 EXAMPLES_SEEN = 72_000  # in a small-data run from random weights
 FEWEST_EPOCHS = 5
 MOST_EPOCHS = 40
-TUNING_EXAMPLES = 50_000
+TUNING_EXAMPLES = 100_000
 FEWEST_TUNING_EPOCHS = 3
-MOST_TUNING_EPOCHS = 10
+MOST_TUNING_EPOCHS = 20
 FEWEST_TUNING_STEPS = 50
 QUESTIONS_PER_COUNT = 12_500  # so that a paper's recipe has its `min_answer_count` from 100,000 questions
 HELD_OUT_PICTURES = 60
@@ -163,11 +163,11 @@ def fine_tuning_settings(recipe: Recipe, model: VQAForAnswering, questions: int)
     """The small-data recipe's changes for a model that has been trained. docs/results.md has what each is worth."""
     fewest_epochs = math.ceil(FEWEST_TUNING_STEPS / max(questions // recipe.batch_size, 1))
     epochs = min(max(round(TUNING_EXAMPLES / questions), FEWEST_TUNING_EPOCHS), MOST_TUNING_EPOCHS)
-    rates = {"learning_rate": 1e-3, "residual_rate": 1}
+    rates = {"learning_rate": 2e-3, "residual_rate": 1}
     if not model.config.text_rows:
         rates = small_data_rates(recipe.model, {"hidden_size": model.model.output_size} | vars(model.config))
     # The blend takes back what is overfitted, so the fit need not stop early.
-    return rates | {"epochs": max(epochs, fewest_epochs), "classifier_rate": 3, "stop_early": False}
+    return rates | {"epochs": max(epochs, fewest_epochs), "classifier_rate": 1.5, "stop_early": False}
 
 
 def choose_recipe(name: str | None, model: str | None, questions: Sequence[str] = ("",), images: int = 1) -> Recipe:

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+from ..processing.encoder import has_quick_bf16
 from .errors import InputError, check_choice
 from .runtime import connect_processes, is_launched
 
 AUTO = "auto"
 PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}  # by Accelerate's names
+WORTH_HALVING = 3_000_000  # trained weights; a CPU spends a smaller network's step on other things than products
 
 Device = str | torch.device
 
@@ -38,15 +40,15 @@ def choose_device(name: Device = AUTO) -> torch.device:
     return connect_processes(on_cpu=device.type == "cpu")
 
 
-def training_precision(device: torch.device) -> str:
-    """`fp32`, `bf16` or `fp16`: what Accelerate's variable says, or else the quickest that the device has."""
+def training_precision(device: torch.device, parameters: int = 0) -> str:
+    """`fp32`, `bf16` or `fp16`: what Accelerate's variable says, or else the quickest for so many trained weights."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower()
     if asked:
         check_choice(asked, PRECISIONS, "ACCELERATE_MIXED_PRECISION")
         return PRECISIONS[asked]
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "cuda":
+        return "bf16" if has_quick_bf16(device) else "fp16"
+    return "bf16" if has_quick_bf16(device) and parameters >= WORTH_HALVING else "fp32"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

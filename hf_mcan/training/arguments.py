@@ -62,7 +62,7 @@ def trainer_options(
     """`parts` with their `args` and `optimizers`. `changes` are further keywords of `TrainingArguments`."""
     model = parts["model"]
     device = model.device
-    precision = training_precision(device)
+    precision = training_precision(device, model.num_parameters(only_trainable=True))
     workers = _workers(parts, settings)
     is_long = steps_per_epoch * settings.batch_size > SHORT_RUN_QUESTIONS
     steps_between = steps_per_epoch * (1 if is_long else -(-settings.epochs // 5))

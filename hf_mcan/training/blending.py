@@ -21,6 +21,7 @@ from ..models.answers import NOT_OFFERED, Choices, Offer
 from ..questions.answer_list import AnswerList
 
 FEWEST_TO_CHOOSE = 50  # held-out questions
+BISECTIONS = 3
 SCALES = 2 ** torch.linspace(-2, 2, 41)  # of the logits: 1 / temperature
 SHIFTS = torch.linspace(-4, 4, 33)  # which only a sigmoid notices
 # A normal prior keeps a handful of questions from making the scores extreme.
@@ -63,7 +64,7 @@ class Evidence(NamedTuple):
     """What some held-out questions say of each share. Each tensor is a sum over the questions."""
 
     questions: int
-    label_loss: Tensor  # (shares, scales): how unlikely the labels are
+    label_loss: Tensor  # (shares, scales): the Brier score, which follows accuracy better than the likelihood does
     calibration_loss: Tensor  # (shares, scales, shifts): how badly the best score says whether it is right
 
     @classmethod
@@ -92,9 +93,9 @@ def _losses(predictor: Predictor, questions: Questions) -> tuple[Tensor, Tensor]
     label_loss = []
     calibration_loss = []
     for scale in SCALES:
-        log_shares = (scale * logits).log_softmax(1)
-        label_loss.append(-(log_shares * earns).sum())
-        by_softmax = log_shares.gather(1, best.indices).exp()
+        probabilities = (scale * logits).softmax(1)
+        label_loss.append((probabilities - earns).square().sum())
+        by_softmax = probabilities.gather(1, best.indices)
         by_sigmoid = (scale * best.values + SHIFTS).sigmoid()  # (questions, shifts)
         confidence = torch.where(is_softmax[:, None], by_softmax, by_sigmoid).clamp(1e-5, 1 - 1e-5)
         earned = earns.gather(1, best.indices).expand_as(confidence)
@@ -103,19 +104,34 @@ def _losses(predictor: Predictor, questions: Questions) -> tuple[Tensor, Tensor]
 
 
 def best_blend(shares: Sequence[float], parts: Sequence[Evidence], share: float | None = None) -> Blend:
-    """The share under which the held-out labels are likeliest, unless one is given, and then its calibration."""
+    """The share that predicts the held-out labels best, unless one is given, and then its calibration."""
     if not parts:
         return Blend(shares[-1] if share is None else share)
     label_loss = torch.stack([part.label_loss for part in parts]).sum(0)
-    place = int(label_loss.amin(1).argmin()) if share is None else shares.index(share)
+    if share is None:
+        share = shares[int(label_loss.amin(1).argmin())]
+    place = int((torch.tensor(shares) - share).abs().argmin())
     loss = PRIOR + torch.stack([part.calibration_loss[place] for part in parts]).sum(0)
     scale, shift = divmod(int(loss.argmin()), len(SHIFTS))
-    return Blend(shares[place], float(SCALES[scale]), float(SHIFTS[shift]))
+    return Blend(share, float(SCALES[scale]), float(SHIFTS[shift]))
 
 
 def least_share_that_learns(fit: Fit, training: Questions) -> float:
     """For corrections, of which too few can be held out: move from the start only as far as it takes to give them."""
     if len(fit.shares) == 1:
         return fit.shares[0]
-    earned = [Outcome.of(Blend(share).applied_to(fit), training).scores.sum() for share in fit.shares]
-    return fit.shares[earned.index(max(earned))]
+
+    def earned(share: float) -> float:
+        return float(Outcome.of(Blend(share).applied_to(fit), training).scores.sum())
+
+    by_share = {share: earned(share) for share in fit.shares}
+    enough = max(by_share, key=by_share.__getitem__)  # the first of the best
+    best = by_share[enough]
+    too_little = max((share for share in fit.shares if share < enough), default=enough)
+    for _ in range(BISECTIONS if enough else 0):
+        middle = round((too_little + enough) / 2, 3)
+        if earned(middle) >= best:
+            enough = middle
+        else:
+            too_little = middle
+    return enough

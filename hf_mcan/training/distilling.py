@@ -287,7 +287,7 @@ def _history(
         scores=scores,
         question_encoder=teacher.name,
         device=model.device.type,
-        precision=training_precision(model.device),
+        precision=training_precision(model.device, model.num_parameters(only_trainable=True)),
         teachers={teacher.name: len(questions)},
         is_distilled=True,
     )

@@ -44,9 +44,7 @@ class Fitter:
 
         settings = self.setup.plan.training
         settings = replace(settings, epochs=self.stopped_after or settings.epochs)
-        fit = self.model_init.ready_to_train(
-            self.model_init.start(fold, self.setup.seed, self.setup.device), fold.training
-        )
+        fit = self.model_init.ready_to_train(self.model_init.start(fold, self.setup.seed, self.setup.device))
         watched = fold.validation and fold.validation.select(judged_rows(fold.validation))
         taught = with_people_repeated(fold.training)
         folder = self.checkpoints / stage

@@ -63,7 +63,7 @@ class Parts(dict[str, Any]):
         self.asked = [training, *filter(None, [validation])]
         self.collator = VQACollator(self.predictor.processor, model.config, allow_unknown=True)
         self._update_collator()
-        self.fit = model_init.ready_to_train(self.predictor, training)
+        self.fit = model_init.ready_to_train(self.predictor)
         targets = map(AnswerList.of(model.config).targets, training.columns["answers"])
         unknown = sum(not one for one in targets)
         if unknown:

@@ -115,7 +115,7 @@ def _history(
         question_encoder=earlier.question_encoder if earlier else own_encoder,
         teachers=dict(Counter(filter(None, trained_on.teachers)) + Counter(inherited_teachers)),
         device=model.device.type,
-        precision=training_precision(model.device),
+        precision=training_precision(model.device, model.num_parameters(only_trainable=True)),
         history=validated.log,
         stopped_after=fitter.stopped_after,
         tuned_share=fitter.blend.share if parent else None,

@@ -136,15 +136,16 @@ def build(setup: Setup, questions: Questions) -> ModelInit:
 def _describe(setup: Setup, model: VQAForAnswering, processor: MCANProcessor) -> None:
     plan = setup.plan
     training, validation = setup.folds[0]
+    parameters = model.num_parameters(only_trainable=True)
     start = f", from {setup.parent.lineage[-1]['name']}" if setup.parent else ""
     folds = f", in each of {len(setup.folds)} folds" if len(setup.folds) > 1 else ""
     logger.info(
-        f"Recipe {plan.model.name}: {plan.model.model} with {model.num_parameters(only_trainable=True):,} trainable "
+        f"Recipe {plan.model.name}: {plan.model.model} with {parameters:,} trainable "
         f"parameters and {model.config.num_labels:,} answers{start}; {plan.training.epochs} epochs at batch "
         f"{plan.training.batch_size} and rate {plan.training.learning_rate:.2g}.\n"
         f"Images: {processor.encoder.identity if processor.encoder else processor.feature_source}.\n"
         f"{len(training):,} questions to train on and {len(validation or []):,} to score on{folds}.\n"
-        f"Device: {setup.device}. The network trains in {training_precision(setup.device)}."
+        f"Device: {setup.device}. The network trains in {training_precision(setup.device, parameters)}."
     )
     if plan.validation.holdout and not validation:
         logger.warning(
