@@ -5,7 +5,7 @@ Importing this package registers its models, processor and pipeline with `transf
 
 from .answering.collator import VQACollator
 from .answering.explanation import Explanation, ask, explain
-from .answering.predicting import predict
+from .answering.predicting import predict, predict_to_file
 from .checkpoints import pretrained
 from .conversion.converting import convert
 from .evaluation.evaluating import evaluate
@@ -14,6 +14,7 @@ from .features.extracting import extract
 from .features.inspecting import inspect
 from .features.opening import load_regions
 from .features.processor_cache import DiskCache
+from .features.pruning import cache
 from .features.store import FeatureStore
 from .formats.processors import upgraded_processor
 from .labelling.labeller import label
@@ -26,6 +27,7 @@ from .models.configuration_hiecoatt import HieCoAttConfig
 from .models.configuration_mcan import MCANConfig
 from .models.configuration_mfb import MFBConfig
 from .models.configuration_vqa import VQAConfig
+from .models.layers import register_part
 from .models.modeling_ban import BANForVisualQuestionAnswering, BANModel
 from .models.modeling_butd import BUTDForVisualQuestionAnswering, BUTDModel
 from .models.modeling_dcn import DCNForVisualQuestionAnswering, DCNModel
@@ -33,7 +35,6 @@ from .models.modeling_hiecoatt import HieCoAttForVisualQuestionAnswering, HieCoA
 from .models.modeling_mcan import MCANForVisualQuestionAnswering, MCANLayer, MCANModel
 from .models.modeling_mfb import MFBForVisualQuestionAnswering, MFBModel
 from .models.modeling_vqa import Inputs, VQAModel, VQAModelOutput
-from .models.parts import register_part
 from .models.pipeline import VQAPipeline, register_tasks
 from .planning.families import FAMILIES, Family, register_family
 from .planning.settings import Options, Recipe
@@ -102,6 +103,7 @@ __all__ = [
     "VQAPipeline",
     "ask",
     "build_tokenizer",
+    "cache",
     "compare",
     "convert",
     "demo",
@@ -116,6 +118,7 @@ __all__ = [
     "load_regions",
     "normalize_answer",
     "predict",
+    "predict_to_file",
     "prepare",
     "pretrained",
     "publish",

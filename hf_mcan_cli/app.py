@@ -15,7 +15,7 @@ from typer import Argument, Context, Option
 
 from . import options as o
 from .options import library_keywords, with_flags
-from .printing import say, say_answers, say_inspection, say_json, say_question, say_scores
+from .printing import say, say_answers, say_cache, say_inspection, say_json, say_question, say_scores
 
 app = typer.Typer(
     help="Train, score and ask MCAN and other co-attention models for visual question answering.",
@@ -100,7 +100,7 @@ def train(
     if record["scores"]:
         scored = ", ".join(record.get("scored_data") or ["the held-out questions"])
         say(f"On {scored}" + (", before the final fit on all of them:" if record["refitted"] else ":"))
-        say_scores(record["scores"])
+        say_scores(record["scores"] | {"by_question": record.get("by_question")})
     return say(f"Saved in {output}")
 
 
@@ -188,6 +188,9 @@ def evaluate(
     ] = "official-2021",
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page of the errors.")] = None,
     results: Annotated[Path | None, Option(metavar="TABLE", help="Also write each question's result.")] = None,
+    precision: Annotated[
+        float | None, Option(metavar="PERCENT", help="Say how much is automated at this precision, in place of 95.")
+    ] = None,
 ) -> None:
     """Score a model on questions with answers."""
     (say_json if as_json else say_scores)(library().evaluate(**library_keywords(context, "as_json")))
@@ -211,9 +214,13 @@ def predict(
     questions: o.Questions = None,
     choices: o.Choices = None,
     threshold: o.Threshold = None,
+    precision: o.Precision = None,
 ) -> None:
-    """Answer many questions into a file, or the same questions for a folder of pictures."""
-    say(f"Wrote {len(library().predict(**library_keywords(context))):,} answers to {output}")
+    """Answer many questions into a file, or the same questions for a folder. Run it again to go on after a stop."""
+    counts = library().predict_to_file(**library_keywords(context))
+    say(f"Wrote {counts.pop(None, 0):,} answers to {output}")
+    for reason, count in counts.most_common():
+        say(f"Withheld {count:,}: {reason}")
 
 
 @app.command()
@@ -231,9 +238,15 @@ def ask(
     device: o.Device = "auto",
     choices: o.Choices = None,
     threshold: o.Threshold = None,
+    precision: o.Precision = None,
 ) -> None:
     """Answer one question about one image."""
-    (say_json if as_json else say_answers)(library().ask(**library_keywords(context, "as_json")))
+    answers = library().ask(**library_keywords(context, "as_json"))
+    if not as_json:
+        return say_answers(answers)
+    if answers.withheld:
+        typer.echo(f"Withheld: {answers.withheld}", err=True)
+    return say_json(answers)
 
 
 @app.command()
@@ -253,6 +266,17 @@ def extract(
 ) -> None:
     """Put images or feature files into a feature store."""
     say(f"{output} holds {len(library().extract(**library_keywords(context))):,} images")
+
+
+@app.command()
+def cache(
+    context: Context,
+    prune_to: Annotated[
+        float | None, Option(metavar="GB", min=0, help="Delete the oldest encodings until this much is left.")
+    ] = None,
+) -> None:
+    """Show the cache of encoded pictures and questions, or make it smaller."""
+    say_cache(library().cache(**library_keywords(context)))
 
 
 @app.command()
@@ -335,6 +359,8 @@ def serve(
         list[Path] | None, Option("--example", help="A picture, or a folder, to offer visitors. May repeat.")
     ] = None,
     questions: Annotated[list[str] | None, Option("--question", help="A question to offer them. May repeat.")] = None,
+    threshold: o.Threshold = None,
+    precision: o.Precision = None,
 ) -> None:
     """Serve a web page and an HTTP API for asking a model."""
     library().serve(**library_keywords(context))

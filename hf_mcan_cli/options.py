@@ -39,6 +39,10 @@ Questions = Annotated[
 ]
 Choices = Annotated[list[str] | None, Option("--choice", help="An answer to choose among. Repeat it for each.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="Give no answer that scores less than this.")]
+Precision = Annotated[
+    float | None,
+    Option(metavar="PERCENT", help="Answer only where held-out questions showed that so many answers are right."),
+]
 Port = Annotated[int, Option(min=1, max=65535)]
 
 Encoder = Annotated[str | None, Option(help="The image encoder: a Hub id or a folder.", rich_help_panel=MODEL)]

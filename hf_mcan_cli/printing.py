@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+MOST_QUESTIONS = 30
 BASELINES = {
     "by_chance": "Picking a choice at random",
     "commonest_answer_accuracy": "Always answering {!r}",
@@ -30,7 +31,17 @@ def say_answers(answers: list[dict[str, Any]]) -> None:
     for one in answers:
         say(f"{one['score']:.3f}  {one['answer']}")
     if not answers:
-        say("The model does not know.")
+        say(f"The model does not know: {getattr(answers, 'withheld', None)}.")
+    elif "unfamiliar" in answers[0]:
+        say(f"The {answers[0]['unfamiliar']} is unlike the model's training data, so do not trust these scores.")
+
+
+def say_cache(contents: dict[str, Any]) -> None:
+    if contents["freed_bytes"]:
+        say(f"Freed {contents['freed_bytes'] / 1e6:,.1f} MB")
+    say(f"{contents['folder']} holds {sum(store['bytes'] for store in contents['stores']) / 1e6:,.1f} MB")
+    for store in contents["stores"]:
+        say(f"  {store['bytes'] / 1e6:>9,.1f} MB  {store['holds']}")
 
 
 def say_question(question: str, answers: list[dict[str, Any]]) -> None:
@@ -99,5 +110,35 @@ def say_scores(scores: dict[str, Any]) -> None:
         rows = scores["accuracy_at_coverage"]
         for one, threshold in zip(rows, threshold_texts(rows), strict=True):
             say(f"  {one['accuracy']:6.2f}% on the {one['coverage']:.0f}% that score at least {threshold}")
+    say_automation(scores)
     for caution in scores.get("cautions", []):
         say(f"Warning: {caution}")
+
+
+def say_automation(scores: dict[str, Any]) -> None:
+    if "unfamiliar" in scores:
+        say(
+            "Unlike the training data: {picture:.1f}% by their picture, {question:.1f}% by their question".format(
+                **scores["unfamiliar"]
+            )
+        )
+    promised = scores.get("promised")
+    if promised and promised["shortfall"]:
+        say(promised["shortfall"])
+    elif promised:
+        right = (
+            ""
+            if promised["automated_accuracy"] is None
+            else f", of which {promised['automated_accuracy']:.1f}% are right"
+        )
+        say(f"With --precision {promised['precision']}: {promised['automated']:.0f}% are answered{right}")
+        say(f"That precision is promised with {promised['confidence']}% confidence, for data like the held-out data.")
+    listed = scores.get("by_question") or []
+    if listed:
+        say("By question:\n     Asked  Accuracy    Floor  Automated")
+    for one in listed[:MOST_QUESTIONS]:
+        automated = f"{one['automated']:.0f}%" if "automated" in one else "-"
+        text = " ".join(one["question"].split())[:100]
+        say(f"  {one['questions']:>8,}  {one['accuracy']:7.1f}%  {one['floor']:6.1f}%  {automated:>9}  {text}")
+    if len(listed) > MOST_QUESTIONS:
+        say(f"  --json has {len(listed) - MOST_QUESTIONS:,} more.")

@@ -14,8 +14,9 @@ from transformers.utils import ModelOutput
 from ..features.cache import file_digest
 from ..features.matching import match_features
 from ..features.opening import load_regions
+from ..models.abstention import Answer, Answers, Ranked, Thresholds
 from ..models.answer_head import VQAForAnswering
-from ..models.answers import NOT_OFFERED, Answer, Offer, Ranked, above, checked
+from ..models.answers import NOT_OFFERED, Offer, checked
 from ..processing.pictures import Picture, read_picture
 from ..processing.processor import Encoded
 from ..processing.regions import Regions, boxes_with_whole
@@ -71,7 +72,7 @@ class Explanation:
 
     @property
     def answers(self) -> list[Answer]:
-        return above(self.ranked, None)
+        return [one.as_dict() for one in self.ranked]
 
     @classmethod
     def of(
@@ -90,7 +91,7 @@ class Explanation:
         offer, inputs, output = _answered(predictor, given, question, offered, output_attentions=True)
         model = predictor.model
         regions = _regions_read(predictor, inputs, given)
-        [ranked] = offer.rank(output.logits, offered, top_k)
+        [ranked] = offer.rank(output, offered, top_k)
         best = offer.masks.find(ranked[0].answer) if offered[0] else int(output.logits.argmax())
         words = processor.tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])
         # Models from OpenVQA also weigh their own padding, which is left out here.
@@ -229,21 +230,23 @@ def ask(
     device: Device = AUTO,
     choices: Sequence[str] | None = None,
     threshold: float | None = None,
-) -> list[Answer]:
-    """The best answers to one question, each with its score, less any that score under `threshold`.
+    precision: float | None = None,
+) -> Answers:
+    """The best answers to one question, each with its score, as the pipeline gives them.
 
-    See `explain` and `Explanation.plot` for the other keywords.
+    `threshold` and `precision` are the pipeline's too. See `explain` and `Explanation.plot` for the other keywords.
     """
     predictor = Predictor.load(model, device)
+    thresholds = Thresholds.of(predictor.model, threshold, precision)
     predictor.check_output(plot, paths_among(image))
     image, regions = _looked_up(predictor, image, None, features, top_k)
     if plot is None:
         regions = _regions_of(predictor, image, regions)
         offered = [checked(choices or None)]
         offer, _, output = _answered(predictor, regions, question, offered)
-        [ranked] = offer.rank(output.logits, offered, top_k)
+        [ranked] = offer.rank(output, offered, top_k)
     else:
         explanation = Explanation.of(predictor, image, question, regions, top_k, choices)
         explanation.plot(plot, layer, head)
         ranked = explanation.ranked
-    return above(ranked, threshold)
+    return thresholds.apply(ranked, question)

@@ -1,6 +1,6 @@
 """Runs a model over many questions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +14,13 @@ from torch.utils.data import DataLoader
 from ..features.answer_vectors import cached_vectors
 from ..features.joining import DataOptions, QuestionReader, Questions, inputs_of
 from ..features.processor_cache import cache_questions
+from ..models.abstention import Ranked
 from ..models.answer_head import VQAForAnswering
-from ..models.answers import Choices, Offer, Ranked
+from ..models.answers import Choices, Offer
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..questions.answer_list import AnswerList
-from ..questions.examples import Data
+from ..questions.examples import Data, cells_of
 from ..saving.loading import GivenModel, load_model, with_its_processor
 from ..saving.writing import model_files
 from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, precision_name, within_memory
@@ -38,7 +39,8 @@ BATCH_SIZE = 64
 MOST_CHECKED = 10_000  # questions, where a long one is only remarked on
 MANY_BATCHES = 100  # which repay the start of loader workers
 
-Reduce = Callable[[Offer, Tensor, Choices], list]  # from a batch's logits, something for each question
+Output = Mapping[str, Tensor]
+Reduce = Callable[[Offer, Output, Choices], list]  # from a batch's output, something for each question
 
 
 @dataclass
@@ -78,16 +80,30 @@ class Predictor:
     ) -> tuple[Questions, "Dataset"]:
         """The questions, ready to answer, and their examples. Those and `outputs` are checked before any encoding."""
         reader = QuestionReader(options, self.model.config.visual_feat_dim)
+        examples = self.examples(reader, data, check, *outputs, with_rows=with_rows)
+        return self.join(reader, examples), examples
+
+    def examples(
+        self,
+        reader: QuestionReader,
+        data: Data,
+        check: Callable[["Dataset"], "Dataset"],
+        *outputs: StrPath | None,
+        with_rows: bool = False,
+    ) -> "Dataset":
         written = [one for one in outputs if one is not None]
         for output in written:
-            self.check_output(output, inputs_of(options, data))
-        examples = check(reader.examples(data, options.get("split"), with_rows=with_rows))
+            self.check_output(output, inputs_of(reader.options, data))
+        examples = check(reader.examples(data, reader.options.get("split"), with_rows=with_rows))
         if written and getattr(examples.features.get("image"), "dtype", None) == "string":
-            check_spared(written, filter(None, dict.fromkeys(examples["image"][:])))
+            check_spared(written, filter(None, cells_of(examples, "image")))
         check_ours(*written)
+        return examples
+
+    def join(self, reader: QuestionReader, examples: "Dataset") -> Questions:
         questions = reader.join(examples, self.processor.encoder, self.processor.question_encoder)
         check_fit(self.model, self.processor, questions)
-        return questions, examples
+        return questions
 
     def check_output(self, output: StrPath | None, inputs: list[Path]) -> None:
         if output is not None:
@@ -105,7 +121,7 @@ class Predictor:
             self.model.train(was_training)
 
     def answers(self, questions: Questions, top_k: int = 1) -> list[list[Ranked]]:
-        return self.map(questions, lambda offer, logits, choices: offer.rank(logits, choices, top_k))
+        return self.map(questions, lambda offer, output, choices: offer.rank(output, choices, top_k))
 
     def covers(self, questions: Questions) -> list[bool]:
         """For each question, whether any answer that may be given is right."""
@@ -127,7 +143,7 @@ class Predictor:
             loader = _loader(questions, batches, collate, self.model.device)
             for inputs, batch in zip(progress(loader, "Answering", "batches", leave=False), batches, strict=True):
                 offered = [choices[row] for row in batch]
-                results += zip(batch, reduce(offer, _logits(offer, inputs, offered), offered), strict=True)
+                results += zip(batch, reduce(offer, _run(offer, inputs, offered), offered), strict=True)
         by_row = dict(gathered(results))
         return [by_row[row] for row in range(len(questions))]
 
@@ -146,10 +162,10 @@ def _loader(questions: Any, batches: list[list[int]], collate: Callable, device:
     return DataLoader(questions, batch_sampler=batches, collate_fn=collate, generator=torch.Generator(), **options)
 
 
-def _logits(offer: Offer, batch: dict[str, Tensor], choices: Choices) -> Tensor:
+def _run(offer: Offer, batch: dict[str, Tensor], choices: Choices) -> Output:
     """A batch that does not fit in memory is run in halves."""
     try:
-        return offer.run(batch, choices).logits
+        return offer.run(batch, choices, output_attentions=False, output_hidden_states=False)
     except (MemoryError, RuntimeError) as error:
         if len(choices) == 1 or not is_out_of_memory(error):
             raise
@@ -157,9 +173,8 @@ def _logits(offer: Offer, batch: dict[str, Tensor], choices: Choices) -> Tensor:
     rows = {name: value[images] if name in IMAGE_INPUTS else value for name, value in batch.items()}
     middle = len(choices) // 2
     halves = (slice(middle), slice(middle, None))
-    return torch.cat(
-        [_logits(offer, {name: value[half] for name, value in rows.items()}, choices[half]) for half in halves]
-    )
+    first, second = (_run(offer, {name: one[half] for name, one in rows.items()}, choices[half]) for half in halves)
+    return {name: torch.cat([first[name], second[name]]) for name in first}
 
 
 def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Questions) -> None:
@@ -170,10 +185,12 @@ def check_fit(model: VQAForAnswering, processor: MCANProcessor, questions: Quest
         raise InputError(
             f"The model takes regions of width {model.config.visual_feat_dim}, and these are {width} wide."
         )
+    check_lengths(processor, questions.columns["question"])
+
+
+def check_lengths(processor: MCANProcessor, questions: Iterable[str]) -> None:
     # Tokenising everything would slow a large run's start, and no token is shorter than a byte.
     shortest = processor.max_question_length - processor.tokenizer.num_special_tokens_to_add() - 1
-    long = [
-        text for text in dict.fromkeys(questions.columns["question"]) if len(text.encode(errors="replace")) > shortest
-    ]
+    long = list(dict.fromkeys(text for text in questions if len(text.encode(errors="replace")) > shortest))
     if long:
         processor.token_ids(long[:MOST_CHECKED] if processor.cuts_questions else long)

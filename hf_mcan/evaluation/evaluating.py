@@ -5,6 +5,7 @@ from typing import Unpack
 
 from ..answering.predictor import Predictor
 from ..features.joining import DataOptions, Questions
+from ..models.abstention import promise_of, promised_row
 from ..questions.examples import Data
 from ..questions.splits import FOR_SCORING, labelled, rows_for
 from ..saving.fingerprints import Fingerprints, overlap_of
@@ -15,6 +16,7 @@ from ..support.errors import check_choice
 from ..support.files import StrPath
 from ..support.runtime import is_main_process
 from ..support.table_files import check_table_name, write_table
+from .automation import automation
 from .report import write_report
 from .scores import DEFAULT_VARIANT, VARIANTS
 from .summary import Outcome, Scores, interval_over_groups, judged_rows, percent, question_results, summarize
@@ -34,6 +36,7 @@ def evaluate(
     report: StrPath | None = None,
     device: Device = AUTO,
     results: StrPath | None = None,
+    precision: float | None = None,
     **data_options: Unpack[DataOptions],
 ) -> Scores:
     """Return the scores, in percent, that `hf-mcan evaluate --json` prints.
@@ -46,14 +49,19 @@ def evaluate(
         variant: Whose VQA accuracy to use on ten-answer data.
         report: Also write a self-contained HTML page here.
         results: Also write a table of each question's prediction, and what it earned.
+        precision: Say how much is automated at this precision, in place of 95.
     """
     check_choice(variant, VARIANTS, "score variant")
     predictor = Predictor.load(model, device)
     check_table_name(results)
+    promise = promise_of(predictor.model)
+    if precision is not None:
+        promised_row(promise, precision)  # it refuses one that cannot be asked for
     checked = labelled if data_options.get("split") else partial(rows_for, FOR_SCORING)
     questions, examples = predictor.read(data, data_options, checked, report, results, with_rows=report is not None)
     outcome = Outcome.of(predictor, questions, variant)
     scores = summarize(predictor, questions, outcome, variant)
+    scores |= automation(promise, questions, outcome, precision)
     trained_on = Fingerprints.of(predictor.model)
     scores |= overlap_of([(trained_on, questions)])
     scores["new_pictures"] = None

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..answering.predictor import Predictor
 from ..features.joining import Questions
+from ..models.abstention import INPUTS
 from ..models.answers import label_key
 from ..questions.answers import normalize_answer
 from ..questions.references import References
@@ -30,24 +31,31 @@ class Outcome:
     """For each question: the best answer, the model's score for it, and what that answer earns.
 
     `open_confidence` is what a threshold goes by. It differs from `confidence` only among choices.
+    `unfamiliar` names the input that is unlike the training data, if one is.
     """
 
     answers: list[str]
     confidence: np.ndarray
     scores: np.ndarray
     open_confidence: np.ndarray
+    unfamiliar: np.ndarray
+
+    @property
+    def is_familiar(self) -> np.ndarray:
+        return ~self.unfamiliar.astype(bool)
 
     def select(self, rows: list[int]) -> Self:
-        answers = [self.answers[row] for row in rows]
-        return type(self)(answers, self.confidence[rows], self.scores[rows], self.open_confidence[rows])
+        columns = (self.confidence, self.scores, self.open_confidence, self.unfamiliar)
+        return type(self)([self.answers[row] for row in rows], *(column[rows] for column in columns))
 
     @classmethod
     def of(cls, predictor: Predictor, questions: Questions, variant: str = DEFAULT_VARIANT) -> Self:
         best = [answers[0] for answers in predictor.answers(questions)]
         pairs = zip(best, references_of(questions), strict=True)
         scores = [question_score(one.answer, references, variant) for one, references in pairs]
-        answers, confidence, open_confidence = zip(*best, strict=True)
-        return cls(list(answers), np.array(confidence), np.array(scores), np.array(open_confidence))
+        answers, confidence, open_confidence, unfamiliar = zip(*best, strict=True)
+        columns = np.array(confidence), np.array(scores), np.array(open_confidence), np.array(unfamiliar, object)
+        return cls(list(answers), *columns)
 
 
 def percent(values: ArrayLike) -> float:
@@ -104,6 +112,8 @@ def _summary(predictor: Predictor, questions: Questions, outcome: Outcome, varia
         "calibration": bins,
         "accuracy_at_coverage": accuracy_at_coverage(outcome),
     }
+    if predictor.model.familiarity is not None:
+        scores["unfamiliar"] = {name: percent(outcome.unfamiliar == name) for name in INPUTS}
     offered = [len(own) for own in questions.choices if own]
     if offered:
         scores["by_chance"] = percent([1 / count for count in offered])
@@ -176,16 +186,13 @@ def by_type(types: list[str | None] | None, scores: np.ndarray) -> dict[str, dic
 
 def accuracy_at_coverage(outcome: Outcome) -> list[dict[str, float]]:
     """If only answers that score at least `threshold` are given: the share answered, and their accuracy."""
-    descending = np.sort(outcome.open_confidence)[::-1]
-    thresholds = dict.fromkeys(float(descending[math.ceil(len(descending) * share / 100) - 1]) for share in COVERAGES)
-    return [
-        {
-            "coverage": percent(kept := outcome.open_confidence >= one),
-            "accuracy": percent(outcome.scores[kept]),
-            "threshold": one,
-        }
-        for one in thresholds
-    ]
+    descending = np.sort(outcome.open_confidence[outcome.is_familiar])[::-1]
+    counts = [math.ceil(len(descending) * share / 100) for share in COVERAGES]
+    rows = []
+    for threshold in dict.fromkeys(float(descending[count - 1]) for count in counts if count):
+        kept = outcome.is_familiar & (outcome.open_confidence >= threshold)
+        rows.append({"coverage": percent(kept), "accuracy": percent(outcome.scores[kept]), "threshold": threshold})
+    return rows
 
 
 def question_results(

@@ -26,25 +26,33 @@ Kind = TypeVar("Kind", bound=Store)
 def cache_folder(identity: str, maker: FrozenEncoder | None = None) -> Path:
     """Each precision of the `maker` has its own."""
     name = f"{identity} in {maker.precision}" if maker and maker.rounding == HALF else identity
-    return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"), digest_of(name.encode()))
+    return cache_root() / digest_of(name.encode())
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("HF_MCAN_CACHE") or Path(constants.HF_HOME, "hf_mcan"))
+
+
+def cache_folders() -> list[Path]:
+    """The stores. The user may keep other things beside them."""
+    return sorted(one for one in cache_root().glob("*") if re.fullmatch("[0-9a-f]{32}", one.name))
 
 
 def cache_for(identity: str, kind: type[Kind], maker: FrozenEncoder | None = None) -> Kind:
     """The shared store for one encoder's outputs, under `HF_MCAN_CACHE` or else the Hugging Face cache."""
     folder = cache_folder(identity, maker)
     try:
-        store = kind.create(folder, identity, mend=True)
+        store = kind.create(folder, identity, is_cache=True)
     except ValueError:  # the header is damaged or gone, and the folder's name says what it was
         write_header(folder, identity)
-        store = kind(folder, mend=True)
+        store = kind(folder, is_cache=True)
     _keep_private(folder)
     return store
 
 
 def _keep_private(folder: Path) -> None:
     """The cache is made from the user's pictures and questions. New shards take their mode from the header."""
-    stores = [one for one in folder.parent.iterdir() if re.fullmatch("[0-9a-f]{32}", one.name)]
-    for path in [*stores, *folder.iterdir()]:
+    for path in [*cache_folders(), *folder.iterdir()]:
         with suppress(OSError):  # it is read-only, another user's, or just gone
             mode = path.stat().st_mode
             if mode & 0o077:

@@ -8,6 +8,7 @@ from PIL import Image
 from .cache import cache_for
 from .store import ArrayStore
 
+THUMBNAILS = "thumbnails, version 1"
 TOLERANCE = 0.5  # in every value of two thumbnails
 ROUNDS = 12
 SKETCH = 32
@@ -26,7 +27,7 @@ PEAK_TO_NOISE = 4.5
 
 def thumbnail_cache() -> ArrayStore:
     """Its keys are `Questions.pictures`."""
-    return cache_for("thumbnails, version 1", ArrayStore)
+    return cache_for(THUMBNAILS, ArrayStore)
 
 
 def thumbnail(picture: Image.Image) -> np.ndarray:

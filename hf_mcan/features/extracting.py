@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..processing.encoder import DEFAULT_ENCODER, ImageEncoder
 from ..processing.regions import Regions
 from ..questions.image_files import IMAGE_SUFFIXES, file_id, pictures_in
+from ..questions.readers.streams import is_stream, whole
 from ..support.devices import AUTO, Device, choose_device
 from ..support.errors import InputError, listing
 from ..support.files import Paths, StrPath, as_paths
@@ -47,7 +48,8 @@ def extract(
     """Put images, or other programs' feature files, into a feature store. A second run adds what is new or changed.
 
     Args:
-        source: Images or folders of them, a `Dataset` with an `image` column, or anything that `load_regions` opens.
+        source: Images or folders of them, a `Dataset` or `IterableDataset` with an `image` column, or anything that
+            `load_regions` opens.
         output: The store's folder.
         encoder, grid, image_size: How to encode images; see `ImageEncoder.from_name`.
         feature_width: See `load_regions`.
@@ -55,6 +57,7 @@ def extract(
         overwrite: Replace the features of another picture that has the same id.
     """
     check_writable(output, is_folder=True)
+    source = whole(source) if is_stream(source) else source
     paths, embedded = _pictures_of(source) if hasattr(source, "column_names") else (as_paths(source), {})
     device = choose_device(device)
     pictures = [file for file in pictures_in(paths) if file.suffix.lower() in IMAGE_SUFFIXES]

@@ -43,6 +43,9 @@ from .store import HEADER, FeatureStore, Origin
 if TYPE_CHECKING:
     from datasets import Dataset
 
+NO_ENCODER = "This model was trained on ready-made regions and has no image encoder. Pass --features."
+NO_PATHS = "The data has image ids and no paths. Say where they are, with --images or --features."
+
 
 class DataOptions(TypedDict, total=False):
     """The keywords of every function that reads DATA. See `load_examples` and `load_regions`."""
@@ -113,7 +116,8 @@ class Questions:
 
     def contents(self) -> list[str]:
         """What each question's picture is known by. A store knows which bytes a key came from."""
-        digests = {key: entry.digest for store in stores_in(self.regions) for key, entry in store.entries.items()}
+        keys = set(self.columns["image_id"])
+        digests = {key: store.entries[key].digest for store in stores_in(self.regions) for key in keys if key in store}
         return [content_of(digests.get(key) or key) for key in self.columns["image_id"]]
 
     @cached_property
@@ -217,12 +221,10 @@ class QuestionReader:
             usable = self._usable(keys, problems)
             regions = self.features
         elif encoder is None:
-            raise InputError("This model was trained on ready-made regions and has no image encoder. Pass --features.")
+            raise InputError(NO_ENCODER)
         else:
             if "image" not in examples.column_names:
-                raise InputError(
-                    "The data has image ids and no paths. Say where they are, with --images or --features."
-                )
+                raise InputError(NO_PATHS)
             keys, sources, problems = hash_images(examples, columns.get("image"))
             problems |= cache_thumbnails(sources)
             usable = self._usable(keys, problems)

@@ -66,7 +66,7 @@ class DiskCache(Cache):
                 return [None] * len(keys)
             if folder.stat().st_mtime_ns != listed:
                 try:
-                    store = kind(folder, mend=True)
+                    store = kind(folder, is_cache=True)
                 except ValueError:  # a damaged header, which the next run mends
                     return [None] * len(keys)
                 self.keep_open(store)
@@ -81,6 +81,8 @@ def cache_questions(processor: MCANProcessor, *parts: Questions) -> None:
     if not isinstance(processor.cache, DiskCache):
         processor.cache = DiskCache()
     for part in parts:
+        if not part.sources:  # its regions were read from files, or are in memory with their patches
+            continue
         processor.cache.keep_open(question_states(reader, part.asked, part.sources))
         if isinstance(reader, Grounder):
             processor.cache.keep_open(answer_scores(reader, processor.answers, part))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, islice
+from itertools import groupby
 
 import numpy as np
 from torch import Tensor
 
 from ..processing.encoder import ImageEncoder
 from ..processing.processor import NEEDS_PICTURES
-from ..processing.question_encoder import BATCH_SIZE, QuestionEncoder
+from ..processing.question_encoder import QuestionEncoder, equal_batches
 from ..processing.regions import Regions
 from ..support.errors import InputError
 from .cache import cache_for, fill
@@ -81,10 +81,8 @@ def _read(
 ) -> Iterator[tuple[Tensor, dict[str, np.ndarray]]]:
     """Each encoded picture, and its questions' states by `state_key`."""
     with ThreadPoolExecutor(READERS) as pool:
-        # One picture's few questions would spend most of their time fetching the weights.
-        for count, alike in groupby(asked.items(), lambda one: len(one[1])):
-            while batch := dict(islice(alike, max(1, min(reader.batch_size, BATCH_SIZE // count)))):
-                images = reader.encode_images(list(pool.map(lambda key: pixels_of(sources[key], reader), batch)))
-                states = iter(reader.encode_questions(images, [text for own in batch.values() for text in own]))
-                for (picture, own), image in zip(batch.items(), images, strict=True):
-                    yield image, {state_key(picture, text): next(states) for text in own}
+        for batch in equal_batches(list(asked), lambda key: len(asked[key]), reader.batch_size):
+            images = reader.encode_images(list(pool.map(lambda key: pixels_of(sources[key], reader), batch)))
+            states = iter(reader.encode_questions(images, [text for key in batch for text in asked[key]]))
+            for picture, image in zip(batch, images, strict=True):
+                yield image, {state_key(picture, text): next(states) for text in asked[picture]}

@@ -20,6 +20,7 @@ from ..support.files import StrPath, read_json, write_json
 from ..support.outputs import holds_files
 from ..support.runtime import logger
 from . import shards
+from .shard_index import ShardIndex
 from .shards import Entry
 
 FORMAT_VERSION = 1
@@ -38,11 +39,17 @@ class Origin(NamedTuple):
 
 
 class Store(Mapping[str, Item]):
-    """A lazy mapping. With `mend`, for a writer that can make its items again, whatever is damaged is removed."""
+    """A lazy mapping.
 
-    def __init__(self, folder: StrPath, mend: bool = False) -> None:
+    Args:
+        mend: Remove whatever is damaged. It is for a writer that can make its items again.
+        is_cache: Also read a shard's list only when one of its keys is looked up.
+    """
+
+    def __init__(self, folder: StrPath, mend: bool = False, is_cache: bool = False) -> None:
+        self.is_cache = is_cache
         self.folder = Path(folder).absolute()
-        self.mend = mend
+        self.mend = mend or is_cache
         with reading(self.folder / HEADER):
             header = read_json(self.folder / HEADER)
             if header["format_version"] > FORMAT_VERSION:
@@ -53,7 +60,7 @@ class Store(Mapping[str, Item]):
             self.identity: str | None = header["identity"]
             self.encoder_settings: dict | None = upgraded_encoder(header["encoder"])
             self.precision: str | None = header.get("precision")
-        self.entries: dict[str, Entry] = {}
+        self.entries: Mapping[str, Entry] = {}
         self.refresh()
 
     @classmethod
@@ -64,6 +71,7 @@ class Store(Mapping[str, Item]):
         encoder_settings: dict | None = None,
         mend: bool = False,
         precision: str | None = None,
+        is_cache: bool = False,
     ) -> Self:
         """Open the store, making it if need be. One store holds one encoder's features."""
         folder = Path(folder)
@@ -71,7 +79,7 @@ class Store(Mapping[str, Item]):
             if holds_files(folder) and not (folder / HEADER).exists():  # another writer may just have made it
                 raise InputError(f"{folder} is not empty and is not a feature store. Choose another folder.")
             write_header(folder, identity, encoder=encoder_settings, precision=precision)
-        store = cls(folder, mend)
+        store = cls(folder, mend, is_cache)
         if store.identity != identity:
             held, given = (name or "feature files" for name in (store.identity, identity))
             raise InputError(f"The store {folder} holds features from {held}, not from {given}. Choose another folder.")
@@ -81,7 +89,10 @@ class Store(Mapping[str, Item]):
 
     def refresh(self) -> None:
         """See the shards that other writers have added."""
-        self.entries = {key: entry for file in self._shards() for key, entry in self._entries_in(file).items()}
+        if self.is_cache:
+            self.entries = ShardIndex(self._shards(), self._entries_in)
+        else:
+            self.entries = {key: entry for file in self._shards() for key, entry in self._entries_in(file).items()}
 
     def _shards(self) -> list[Path]:
         return sorted(self.folder.glob("[!.]*.safetensors"))
@@ -137,7 +148,9 @@ class Store(Mapping[str, Item]):
 
     def add(self, items: Iterable[tuple[str, Item, Origin | None]]) -> None:
         """Write the items under their keys, a shard at a time."""
-        width = shards.rows_of(next(iter(self.entries.values())))[0].shape[1] if self else None
+        # A cache's name says which encoder filled it, and so how wide it is.
+        first = None if self.is_cache else next(iter(self.entries.values()), None)
+        width = first and shards.rows_of(first)[0].shape[1]
         pending = []
         size = 0
         started = time.monotonic()

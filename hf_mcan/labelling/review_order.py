@@ -1,11 +1,11 @@
-"""Which rows a person sees first: a random sample to score on, and then those where the teacher is most in doubt."""
+"""Which rows a person sees first: withheld ones, a random sample to score on, and then those most in doubt."""
 
 import random
 from itertools import zip_longest
 
 from ..models.answers import label_key
 from ..questions.cells import as_answers
-from ..questions.teacher_labels import SAMPLE
+from ..questions.teacher_labels import SAMPLE, WITHHELD
 
 SAMPLE_SHARE = 0.1
 MOST_SAMPLED = 200
@@ -44,11 +44,14 @@ def scoring_sample(rows: list[dict]) -> set[int]:
 
 
 def review_order(rows: list[dict], numbers: list[int], sample: set[int]) -> list[int]:
-    """The sample, then the least sure row of each of the teacher's answers, then the next of each, and so on."""
+    """What `predict` withheld, the sample, and then the least sure row of each of the teacher's answers in turn."""
+    withheld = [number for number in numbers if rows[number].get(WITHHELD)]
+    numbers = [number for number in numbers if not rows[number].get(WITHHELD)]
     sampled = sorted((number for number in numbers if number in sample), key=lambda one: rows[one]["image"])
     by_answer: dict[str, list[int]] = {}
     for number in sorted(numbers, key=lambda one: teacher_score(rows[one]) or 0):
         if number not in sample:
             best = next(iter(teacher_answers(rows[number])), "")
             by_answer.setdefault(label_key(best), []).append(number)
-    return sampled + [number for turn in zip_longest(*by_answer.values()) for number in turn if number is not None]
+    doubted = [number for turn in zip_longest(*by_answer.values()) for number in turn if number is not None]
+    return withheld + sampled + doubted

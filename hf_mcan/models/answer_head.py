@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from transformers import AutoProcessor, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, can_return_tuple
 
-from .answers import NOT_OFFERED, Answer, AnswerRows, TextRows, VectorsOf, best_answers, label_key, rows_for
+from .abstention import Answer, Ellipsoids, Familiarity
+from .answers import NOT_OFFERED, AnswerRows, TextRows, VectorsOf, best_answers, label_key, rows_for
 from .configuration_vqa import NEED_TEXT_TOWER, VQAConfig
-from .layers import WeightNormLinear, add_outputs, with_rows
-from .modeling_vqa import VQAModel, VQAOutput, VQAPreTrainedModel
-from .parts import ModelInputError, part
+from .layers import ModelInputError, WeightNormLinear, add_outputs, part, with_rows
+from .modeling_vqa import VQAModel, VQAModelOutput, VQAOutput, VQAPreTrainedModel
 
 IGNORED_LABEL = -100
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -43,6 +43,9 @@ class VQAForAnswering(VQAPreTrainedModel):
         self.answer_text = part("answer_text")(config, self.model.output_size) if "answer_text" in parts else None
         self.probe = part("probe")(config) if "probe" in parts else None
         self.mix = part("mix")(config.num_labels, "probe" in parts) if "mix" in parts else None
+        self.familiarity: Familiarity | None = None
+        if config.familiar_shapes:
+            self.familiarity = Familiarity(*(Ellipsoids(*shape) for shape in config.familiar_shapes))
         self.post_init()
 
     @can_return_tuple
@@ -67,6 +70,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         choice_mask: Tensor | None = None,
         extra_answers: AnswerRows | None = None,
         image_states: Tensor | None = None,
+        output_familiarity: bool = False,
     ) -> VQAOutput:
         """Takes the inputs of `VQAModel.forward`, and these.
 
@@ -79,6 +83,7 @@ class VQAForAnswering(VQAPreTrainedModel):
             grounded_feats: For a stored ensemble; see `Mix`.
             choice_mask: (batch, answers); 1 for each answer that may be given.
             extra_answers: Answers to score in this call alone, from `rows_for`. Their logits follow the others.
+            output_familiarity: Also return `mean_region`, `mean_word` and `unfamiliarity`.
         """
         input_ids, attention_mask = self.model.question_tokens(input_ids, attention_mask, inputs_embeds, text_feats)
         output = self.model(
@@ -118,7 +123,22 @@ class VQAForAnswering(VQAPreTrainedModel):
 
         loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
         asked_for = {name: value for name, value in output.items() if name in VQAOutput.__dataclass_fields__}
+        if output_familiarity:
+            asked_for |= self._familiarity(output, attention_mask, visual_attention_mask, image_index)
         return VQAOutput(loss=loss, logits=logits, **asked_for)
+
+    def _familiarity(
+        self, output: VQAModelOutput, words: Tensor, regions: Tensor | None, image_index: Tensor | None
+    ) -> dict[str, Tensor]:
+        mean_region = _mean(output.region_features, regions if self.model.image_blocks is None else None)
+        if image_index is not None:
+            mean_region = mean_region[image_index]
+        means = {"mean_region": mean_region, "mean_word": _mean(output.word_vectors, words)}
+        return means if self.familiarity is None else means | {"unfamiliarity": self.familiarity(**means)}
+
+    def set_familiarity(self, familiarity: Familiarity | None) -> None:
+        self.familiarity = familiarity and familiarity.to(self.device)
+        self.config.familiar_shapes = familiarity and [list(one.axes.shape) for one in familiarity.children()]
 
     def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
         examples = None if cells is None else cells / logits.shape[1]
@@ -235,3 +255,12 @@ class VQAForAnswering(VQAPreTrainedModel):
         fresh, left = model.load_state_dict(weights, strict=False)
         model.origin = old.origin  # an adapter that is trained on it names that model as its base
         return model, fresh, left
+
+
+def _mean(items: Tensor, mask: Tensor | None) -> Tensor:
+    """Of the real ones among (batch, items, width). The trunk may have cut the items or padded them."""
+    if mask is None:
+        return items.float().sum(1) / max(items.shape[1], 1)
+    is_real = mask.to(items.device).bool()[:, : items.shape[1], None]
+    total = items[:, : mask.shape[1]].float().masked_fill(~is_real, 0).sum(1)
+    return total / is_real.sum(1).clamp(min=1)

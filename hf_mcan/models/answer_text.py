@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from .answers import AnswerRows
 from .configuration_vqa import NEED_TEXT_TOWER, VQAConfig
-from .layers import ZeroLinear, masked_softmax, unit_length, with_rows
+from .layers import ModelInputError, ZeroLinear, masked_softmax, register_part, unit_length, with_rows
 from .modeling_vqa import VQAModel
-from .parts import ModelInputError, register_part
 
 MOST_TOKENS = 4  # a longer answer is never taken as mentioned
 NO_TOKEN = -1

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +12,8 @@ from torch.nn import functional as F
 from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 from transformers.utils import ModelOutput
 
-from .layers import unit_length
-from .parts import ModelInputError
+from .abstention import Ranked, unfamiliar_inputs
+from .layers import ModelInputError, unit_length
 
 _INVISIBLE = dict.fromkeys(map(ord, "\N{SOFT HYPHEN}\N{ZERO WIDTH SPACE}\N{WORD JOINER}\N{ZERO WIDTH NO-BREAK SPACE}"))
 _NEEDLESS_END = re.compile(r"^(-?\d+)\.0+\.?$|(?<=[^.\s])\.$")
@@ -149,24 +148,6 @@ def _as_words(model: PreTrainedModel, processor: ProcessorMixin, texts: Sequence
     return torch.cat(means)
 
 
-class Answer(TypedDict):
-    score: float
-    answer: str
-
-
-class Ranked(NamedTuple):
-    answer: str
-    score: float  # a question's choices share 1
-    confidence: float  # the score against every answer that the model knows, which is low if no choice fits
-
-    def as_dict(self) -> Answer:
-        return {"score": self.score, "answer": self.answer}
-
-
-def above(ranked: Sequence[Ranked], threshold: float | None) -> list[Answer]:
-    return [one.as_dict() for one in ranked if not one.confidence < (threshold or 0)]
-
-
 def best_answers(logits: Tensor, scores: Tensor, names: Sequence[str], top_k: int) -> list[list[Ranked]]:
     """Of open questions."""
     best = logits.topk(min(top_k, logits.shape[1]))  # on logits, because saturated scores tie
@@ -267,17 +248,20 @@ class Offer:
             for row, own in zip(allowed, choices, strict=True):
                 row[self.masks.indices(own or ())] = True
             inputs["choice_mask"] = allowed.to(self.model.device)
-        return self.model(**inputs, **options, extra_answers=self.extra, return_dict=True)
+        return self.model(**inputs, **options, extra_answers=self.extra, output_familiarity=True, return_dict=True)
 
-    def rank(self, logits: Tensor, choices: Choices, top_k: int | None = None) -> list[list[Ranked]]:
+    def rank(self, output: Mapping[str, Tensor], choices: Choices, top_k: int | None = None) -> list[list[Ranked]]:
         """For each question, its best answers or choices. Choices keep their spelling."""
-        logits = logits.float().cpu()
+        logits = output["logits"].float().cpu()
         scores = self.model.scores(logits)
         ranked = best_answers(logits, scores, self.names, top_k or len(self.names))
         for row, own in enumerate(choices):
             if own:
                 ranked[row] = self._rank_choices(logits[row], scores[row], own)[:top_k]
-        return ranked
+        if "unfamiliarity" not in output:
+            return ranked
+        pairs = zip(ranked, unfamiliar_inputs(output["unfamiliarity"]), strict=True)
+        return [[one._replace(unfamiliar=which) for one in answers] for answers, which in pairs]
 
     def _rank_choices(self, logits: Tensor, scores: Tensor, choices: Sequence[str]) -> list[Ranked]:
         # Sorted, so that not even the rounding depends on their order.

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-from .parts import ModelInputError
+from .layers import ModelInputError
 from .pipeline import TASK, VQAPipeline, register_tasks
 
 FORMAT_VERSION = 6
@@ -40,6 +40,8 @@ class VQAConfig(PreTrainedConfig):
             `train` gives vote shares) score with a softmax.
         mix, has_grounder, probe_shape, probe_frequencies, probe_floor: Those of a stored ensemble; see ensemble.py.
         whole_by_box: Take the region with the largest box for the whole picture, even if `whole_region` is given.
+        familiar_shapes: The sizes of the `Ellipsoids` that describe the training pictures, and the questions.
+        promise: The thresholds that held-out questions support at each precision, and a checksum of the weights.
     """
 
     vocab_size: int | None = 20572
@@ -65,6 +67,8 @@ class VQAConfig(PreTrainedConfig):
     probe_frequencies: int = 1024
     probe_floor: float | None = None
     whole_by_box: bool = False
+    familiar_shapes: list | None = None
+    promise: dict | None = None
     format_version: int = FORMAT_VERSION
 
     keys_to_ignore_at_inference = [

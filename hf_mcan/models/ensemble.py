@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel, ProcessorMixin
 
 from .configuration_vqa import VQAConfig
-from .layers import unit_length, with_rows
-from .parts import ModelInputError, register_part
+from .layers import ModelInputError, register_part, unit_length, with_rows
 
 FLOOR = -14.0  # the lowest log-probability of the grounder's that counts
 NO_CAP = 1e4

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .parts import ModelInputError, register_part
+from .layers import ModelInputError, register_part
 
 
 class ImageBlocks(nn.Module):

@@ -1,6 +1,7 @@
-"""Small layers that several families share, and the row layout that they work on. They know nothing of configs."""
+"""Small layers that several families share, the row layout that they work on, and the table of optional parts."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -9,13 +10,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .parts import PARTS
-
 LEVELS = 2**16
 
 # These keep a kernel for each shape that they meet, and packing makes a new one in every batch.
 PADDED_DEVICES = {"mps"}
 BUCKETS = {"cuda": 16}  # attention pads its items to a multiple of this, so that it meets few shapes
+
+# An optional part has a file of its own, which registers it. A checkpoint carries only the parts that it runs.
+PARTS: dict[str, Callable] = {}
+
+
+class ModelInputError(ValueError):
+    """A model or its pipeline cannot take what it was given."""
+
+
+def register_part(name: str, part: Callable) -> None:
+    PARTS[name] = part
+
+
+def part(name: str) -> Callable:
+    if name not in PARTS:
+        raise ModelInputError(f"This checkpoint's own code has no {name}. Install hf_mcan, and import it.")
+    return PARTS[name]
 
 
 def dropout(states: Tensor, rate: float) -> Tensor:

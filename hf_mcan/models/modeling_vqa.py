@@ -17,8 +17,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import shape_free_kernels
 from .configuration_vqa import WITH_PARTS, VQAConfig
-from .layers import Rows, Standardizer, fast_kernels
-from .parts import PARTS, ModelInputError, part
+from .layers import PARTS, ModelInputError, Rows, Standardizer, fast_kernels, part
 
 # OpenVQA pads every example to these sizes.
 OPENVQA_WORDS = 14
@@ -60,7 +59,12 @@ class VQAModelOutput(ModelOutput):
 
 @dataclass
 class VQAOutput(ModelOutput):
-    """The loss, the (batch, answers) logits, and the weights, maps and states of `VQAModelOutput`."""
+    """The loss, the (batch, answers) logits, and the weights, maps and states of `VQAModelOutput`.
+
+    Args:
+        mean_region, mean_word: The means of the vectors that the trunk read, each (batch, width).
+        unfamiliarity: What `Familiarity` makes of those, if the model has it.
+    """
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -73,6 +77,9 @@ class VQAOutput(ModelOutput):
     visual_hidden_states: tuple[Tensor, ...] | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
+    mean_region: Tensor | None = None
+    mean_word: Tensor | None = None
+    unfamiliarity: Tensor | None = None
 
 
 @dataclass

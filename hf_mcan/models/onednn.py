@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from .parts import register_part
+from .layers import register_part
 
 # AMD's processors with AVX-512; only AMD has SSE4a. On Intel's, the two libraries are level.
 MKL_IS_SLOW = all(torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f"))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForVisualQuestionAnswering, Pipeline, PreTrainedModel, ProcessorMixin, pipelines
 
-from .answers import Answer, Offer, above, checked
-from .layers import fast_kernels
-from .parts import ModelInputError
+from .abstention import Answers, Thresholds
+from .answers import Offer, checked
+from .layers import ModelInputError, fast_kernels
 
 TASK = "mcan-vqa"
 REVIVED_TASKS = ("visual-question-answering", "vqa")
@@ -21,12 +21,17 @@ class VQAPipeline(Pipeline):
     """Answers questions about images. Each answer is a list of `{"score", "answer"}`, best first.
 
     Call it with an image and a question; a dict with those two keys; a list, generator or data set of such dicts; or a
-    list on either side. Two lists give every pair, with the questions as the outer loop. An image is a PIL image, a
-    path, a URL, base64 text or ready-made regions. `top_k=None` gives every answer.
+    list on either side. Two lists give every pair, with the questions as the outer loop. A generator of images is
+    read lazily, with the images as the outer loop. An image is a PIL image, a path, a URL, base64 text or ready-made
+    regions. `top_k=None` gives every answer.
 
     `candidate_labels`, or a dict's own `choices`, are the only answers that may be given, and need not be known ones.
     `threshold` leaves out answers that score less, so that an empty list means that the model does not know. Among
     choices it goes by their scores against all the model's answers, before they are made to sum to 1.
+    `precision`, such as 95, sets the thresholds at which that percentage of the answers is right.
+
+    If the picture or the question is unlike the model's training data, each answer has the key `unfamiliar`, and none
+    passes a threshold. An empty list's `withheld` attribute says why it is empty.
     """
 
     _load_processor = True
@@ -50,23 +55,23 @@ class VQAPipeline(Pipeline):
         if image is None:
             raise ModelInputError("Give an image and a question.")
         if question is None:
-            pairs, single = ([image], True) if isinstance(image, Mapping) else (image, False)
+            single = isinstance(image, Mapping)
+            pairs = [image] if single else image
         else:
-            images, questions = (list(_each(side)) if _is_many(side) else [side] for side in (image, question))
-            pairs = [{"image": one, "question": text} for text in questions for one in images]
             single = not (_is_many(image) or _is_many(question))
+            pairs = _pairs(image if _is_many(image) else [image], question if _is_many(question) else [question])
         if not _is_many(pairs):
             raise ModelInputError("Give a question with the image, or dicts with the keys 'image' and 'question'.")
 
         preprocess, _, postprocess = self._sanitize_parameters(**kwargs)
-        answers = self._answer(
-            _each(pairs), batch_size, self._preprocess_params | preprocess, self._postprocess_params | postprocess
-        )
+        after = self._postprocess_params | postprocess
+        after["thresholds"] = Thresholds.of(self.model, after.pop("threshold", None), after.pop("precision", None))
+        answers = self._answer(_each(pairs), batch_size, self._preprocess_params | preprocess, after)
         if single:
             return next(answers)
         return list(answers) if isinstance(pairs, Sized) else answers
 
-    def _answer(self, pairs: Iterator, batch_size: int, preprocess: dict, postprocess: dict) -> Iterator[list[dict]]:
+    def _answer(self, pairs: Iterator, batch_size: int, preprocess: dict, postprocess: dict) -> Iterator[Answers]:
         # The inherited loop preprocesses pairs one by one, and so would encode a picture for each of its questions.
         while batch := list(islice(pairs, batch_size)):
             yield from self.run_single(batch, preprocess, {}, postprocess)
@@ -77,12 +82,13 @@ class VQAPipeline(Pipeline):
         timeout: float | None = None,
         candidate_labels: str | Iterable[str] | None = None,
         threshold: float | None = None,
+        precision: float | None = None,
     ) -> tuple[dict, dict, dict]:
         if top_k not in (UNSET, None) and top_k < 1:
             raise ModelInputError(f"top_k must be at least 1, not {top_k}.")
         before = {"timeout": timeout, "candidate_labels": checked(candidate_labels)}
-        after = ({} if top_k is UNSET else {"top_k": top_k}) | ({} if threshold is None else {"threshold": threshold})
-        return {name: value for name, value in before.items() if value is not None}, {}, after
+        after: dict = _given({"threshold": threshold, "precision": precision})
+        return _given(before), {}, after if top_k is UNSET else after | {"top_k": top_k}
 
     def preprocess(
         self, pairs: list[Mapping], timeout: float | None = None, candidate_labels: list[str] | None = None
@@ -94,19 +100,16 @@ class VQAPipeline(Pipeline):
         with fast_kernels(self.device):
             regions = self.processor.to_regions(images, timeout)
             offer = Offer(self.model, self.processor, choices)
-            return {"batch": offer.encode(regions, questions, choices), "offer": offer, "choices": choices}
+            batch = offer.encode(regions, questions, choices)
+        return {"batch": batch, "offer": offer, "choices": choices, "questions": questions}
 
     def _forward(self, inputs: dict) -> dict:
-        offer = inputs["offer"]
-        return {
-            "offer": offer,
-            "choices": inputs["choices"],
-            "logits": offer.run(inputs["batch"], inputs["choices"]).logits,
-        }
+        batch = inputs.pop("batch")
+        return inputs | {"output": dict(inputs["offer"].run(batch, inputs["choices"]))}
 
-    def postprocess(self, outputs: dict, top_k: int | None = 5, threshold: float = 0) -> list[list[Answer]]:
-        ranked = outputs["offer"].rank(outputs["logits"], outputs["choices"], top_k)
-        return [above(answers, threshold) for answers in ranked]
+    def postprocess(self, outputs: dict, thresholds: Thresholds, top_k: int | None = 5) -> list[Answers]:
+        ranked = outputs["offer"].rank(outputs["output"], outputs["choices"], top_k)
+        return list(map(thresholds.apply, ranked, outputs["questions"]))
 
     def save_pretrained(self, save_directory: str, **kwargs: object) -> None:
         # The inherited method leaves out the processor's settings.
@@ -115,6 +118,18 @@ class VQAPipeline(Pipeline):
 
     def push_to_hub(self, repo_id: str, **kwargs: object) -> str:
         return self.model.push_to_hub(repo_id, self.processor, **kwargs)
+
+
+def _given(options: dict) -> dict:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _pairs(images: Iterable, questions: Iterable[str]) -> Iterable[dict]:
+    questions = list(_each(questions))
+    if not isinstance(images, Sized):
+        return ({"image": image, "question": text} for image in images for text in questions)
+    images = list(_each(images))
+    return [{"image": image, "question": text} for text in questions for image in images]
 
 
 def _is_many(value: object) -> bool:

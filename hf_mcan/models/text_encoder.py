@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .parts import register_part
+from .layers import register_part
 
 
 class TextEncoder(nn.Module):

@@ -1,8 +1,9 @@
 """The saved model that a run fine-tunes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
+from ..models.abstention import Familiarity
 from ..models.answer_head import VQAForAnswering
 from ..processing.processor import MCANProcessor
 from ..saving.fingerprints import Fingerprints
@@ -18,6 +19,7 @@ class Parent:
     fingerprints: Fingerprints
     lineage: list[dict]  # its ancestors, and then itself
     history: History | None
+    familiarity: Familiarity | None  # which the model gives up, since it is about to learn more
 
     @classmethod
     def load(cls, source: StrPath | None, **hub: object) -> Self | None:
@@ -26,12 +28,16 @@ class Parent:
         model, processor = load_model(source, **hub)
         history = History.of(model, record_folder(model))
         itself: dict = {"name": public_names(source)[0], "weights": weights_digest(model)}
-        if history is None:
-            return cls(model, processor, replace(Fingerprints.of(model), is_complete=False), [itself], None)
-        itself |= {"data": history.data, "questions": history.questions}
-        # A distilled model has been given no label, so every label is new to it.
-        fingerprints = Fingerprints(is_complete=True) if history.is_distilled else Fingerprints.of(model)
-        return cls(model, processor, fingerprints, [*history.ancestors, itself], history)
+        lineage = [itself]
+        fingerprints = Fingerprints.of(model)
+        if history is not None:
+            lineage = [*history.ancestors, itself | {"data": history.data, "questions": history.questions}]
+            if history.is_distilled:  # it has been given no label, so every label is new to it
+                fingerprints = Fingerprints(is_complete=True)
+        familiarity = model.familiarity
+        model.set_familiarity(None)
+        model.config.promise = None
+        return cls(model, processor, fingerprints, lineage, history, familiarity)
 
     @property
     def is_pretrained(self) -> bool:

@@ -21,7 +21,7 @@ from .encoder import INT8, FrozenEncoder, ImageEncoder, answer_prompt, differ, e
 from .errors import InputError
 from .pictures import Picture, read_picture
 from .pretrained import HUB_OPTIONS, without_paths
-from .question_encoder import QuestionEncoder
+from .question_encoder import QuestionEncoder, equal_batches
 from .regions import Pixels, Regions, as_regions, pad_regions
 
 FORMAT_VERSION = 6
@@ -230,12 +230,13 @@ class MCANProcessor(ProcessorMixin):
                 rows_by_picture.setdefault(id(regions[row]), []).append(row)
         rows = []
         states = []
-        for own_rows in rows_by_picture.values():
-            patches = getattr(regions[own_rows[0]], "patches", None)
-            if patches is None:
+        for alike in equal_batches(sorted(rows_by_picture.values(), key=len), len, reader.batch_size):
+            patches = [getattr(regions[own[0]], "patches", None) for own in alike]
+            if any(one is None for one in patches):
                 raise InputError(NEEDS_PICTURES)
-            rows += own_rows
-            states += reader.encode_questions(patches[None], [questions[row] for row in own_rows])
+            asked = [row for own in alike for row in own]
+            rows += asked
+            states += reader.encode_questions(torch.stack(patches), [questions[row] for row in asked])
         if rows:
             inputs = reader.question_inputs(states, self.answers, None if offered is None else offered[rows])
             for row, own in zip(rows, inputs, strict=True):

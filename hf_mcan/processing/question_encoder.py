@@ -1,9 +1,10 @@
 """A frozen question encoder that reads the picture too, so that its word states already hold much of the answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from os import PathLike
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from .regions import Regions, boxes_with_whole
 BLIP_VQA = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
 BATCH_SIZE = 32
+
+Item = TypeVar("Item")
 
 
 class QuestionNetwork(nn.Module):
@@ -178,6 +181,16 @@ class QuestionEncoder(FrozenEncoder):
                 self._loaded["token_vectors"] = table - table.mean(0)
         means = [self._loaded["token_vectors"][list(tokens)].mean(0) for tokens in answer_tokens]
         return nn.functional.normalize(torch.stack(means), dim=-1)
+
+
+def equal_batches(pictures: Sequence[Item], count: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Runs of pictures with the same `count` of questions, for one call of `encode_questions` each.
+
+    One picture's few questions would spend most of their time fetching the weights.
+    """
+    for questions, alike in groupby(pictures, count):
+        while batch := list(islice(alike, max(1, min(most, BATCH_SIZE // questions)))):
+            yield batch
 
 
 register_kind(QuestionEncoder)

@@ -46,8 +46,8 @@ def load_examples(
 
     Args:
         data: A CSV, TSV, Excel, JSON, JSONL or Parquet file; a benchmark's own questions file; a saved data set; an
-            `imagefolder`; a Hub data set's id, with any configuration after a colon; a `Dataset`, a DataFrame
-            or a list of dicts.
+            `imagefolder`; a Hub data set's id, with any configuration after a colon; a `Dataset`, an
+            `IterableDataset`, a DataFrame or a list of dicts.
         images: Folders that hold the images. Paths are also tried relative to the table.
         annotations: VQA annotation files, matched to the questions by id.
         columns: Role to column name, where a name is unusual: `{"question": "prompt_en"}`. In a table with no header,
@@ -153,3 +153,9 @@ def _pictures(table: dict[str, list], source: Source, finder: ImageFinder, embed
         return None
     rows = [(one if isinstance(one, Embedded) else embedded.add(one)).row for one in table.pop("image")]
     return embedded.close().select(rows)
+
+
+def cells_of(examples: "Dataset", column: str) -> Iterator:
+    """A column's cells, which are never all in memory as Python objects."""
+    for batch in examples.select_columns([column]).with_format("arrow").iter(10_000):
+        yield from batch[column].to_pylist()

@@ -40,18 +40,23 @@ def _name_key(name: str) -> str:
 
 def files_in(folder: Path, suffixes: set[str]) -> Iterator[Path]:
     """Files at any depth, less the hidden ones that macOS and editors leave."""
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208  (a million `Path`s take a third of a gigabyte)
+        if name.startswith("."):
             continue
+        entry = folder / name
         if entry.suffix.lower() in suffixes:
             yield entry
         elif entry.is_dir() and not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
             yield from files_in(entry, suffixes)
 
 
-def pictures_in(paths: Iterable[Path]) -> list[Path]:
+def each_picture(paths: Iterable[Path]) -> Iterator[Path]:
     """Each folder's pictures, and each other path as it is."""
-    return [file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path])]
+    return (file for path in paths for file in (files_in(path, IMAGE_SUFFIXES) if path.is_dir() else [path]))
+
+
+def pictures_in(paths: Iterable[Path]) -> list[Path]:
+    return list(each_picture(paths))
 
 
 class ImageFinder:

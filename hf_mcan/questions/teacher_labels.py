@@ -10,6 +10,7 @@ from .cells import as_answers, as_scores
 MODEL = "model:"  # in `labelled_by`, before the teacher's name
 PERSON = "person"
 SAMPLE = "sample"  # in `review`: drawn at random, and so fit to score on
+WITHHELD = "withheld"  # the column in which `predict` says why it gave no answer
 
 
 def teacher_of(labelled_by: str | None) -> str | None:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
 from ..formats.models import leave_out_probe
+from ..models.abstention import promise_of
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import VQAConfig
 from ..models.layers import WeightNormLinear
@@ -58,9 +59,15 @@ class _Logits(nn.Module):
         self.names = names
         self.ends_with_whole = ends_with_whole
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    @property
+    def outputs(self) -> list[str]:
+        return ["logits"] if self.model.familiarity is None else ["logits", "unfamiliarity"]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         whole = (inputs[3].sum(1) - 1).clamp(min=0) if self.ends_with_whole else None
-        return self.model(**dict(zip(self.names, inputs, strict=True)), whole_region=whole, return_dict=True).logits
+        named = dict(zip(self.names, inputs, strict=True))
+        output = self.model(**named, whole_region=whole, output_familiarity=True, return_dict=True)
+        return tuple(output[name] for name in self.outputs)
 
 
 class _SharedTower(nn.Module):
@@ -123,6 +130,7 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
     encoder = processor.encoder
     reader = processor.question_encoder
+    promise = promise_of(network)
     blocks = network.model.image_blocks
     network.model.image_blocks = None  # they go into the image encoder's graph
     ends_with_whole = bool(encoder and encoder.grid and (processor.max_regions or math.inf) > encoder.grid**2)
@@ -148,6 +156,7 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
             "max_question_length": processor.max_question_length,
             "max_regions": processor.max_regions,
             "int8": int8,
+            "promise": None if int8 else promise,  # quantising moves the scores that the thresholds were chosen on
         }
         write_json(draft / MANIFEST, manifest)
     return differences
@@ -167,9 +176,8 @@ def _graph(
 def export_network(network: VQAForAnswering, file: Path, int8: bool, ends_with_whole: bool = False) -> dict[str, float]:
     _fold_weight_norms(network)
     samples = [_sample(network.config, *shape) for shape in ((4, 5, 7), (3, 9, 12), (1, 2, 3))]
-    return _graph(
-        _Logits(network.float(), list(samples[0]), ends_with_whole).eval(), samples, AXES, ["logits"], file, int8
-    )
+    module = _Logits(network.float(), list(samples[0]), ends_with_whole)
+    return _graph(module.eval(), samples, AXES, module.outputs, file, int8)
 
 
 def _export_encoder(

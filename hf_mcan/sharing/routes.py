@@ -8,15 +8,18 @@ from typing import Any
 from ..answering.explanation import Explanation
 from ..answering.overlay import LEGEND, overlay
 from ..support.devices import within_memory
-from ..support.errors import USER_ERRORS, InputError
+from ..support.errors import USER_ERRORS, InputError, listing
 from ..support.jpeg import data_url
 from ..support.servers import Refusal, Uploads, html_page
 from .service import Job, Service
 
+PARAMETERS = ("top_k", "candidate_labels", "threshold", "precision")
+WITHHELD = "X-Withheld"  # the header that says why a list of answers is empty
 ROOM_FOR_TEXT = 2**18  # bytes of a request, beside its picture
 
 
-def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) -> Any:
+def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any], defaults: dict) -> Any:
+    """`defaults` are parameters for a request that leaves them out."""
     from fastapi import FastAPI, responses  # it takes half a second to import
 
     app = FastAPI(openapi_url=None)
@@ -26,10 +29,12 @@ def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) ->
     async def answer(request: Any) -> Any:
         try:
             with within_memory("Send a smaller picture, or try again shortly."):
-                job = _job(await uploads.json_body(request, limit * 4 // 3 + ROOM_FOR_TEXT), limit)
+                job = _job(await uploads.json_body(request, limit * 4 // 3 + ROOM_FOR_TEXT), limit, defaults)
                 job.explains = request.url.path == "/explain"
                 result = await asyncio.wrap_future(service.submit(job))
-                return responses.JSONResponse(await asyncio.to_thread(_shown, result) if job.explains else result)
+                if job.explains:
+                    return responses.JSONResponse(await asyncio.to_thread(_shown, result))
+                return responses.JSONResponse(result, headers=result.withheld and {WITHHELD: result.withheld})
         except USER_ERRORS as error:
             status = 503 if isinstance(error.__cause__, MemoryError | RuntimeError) else getattr(error, "status", 400)
             message = str(error).replace(" in memory", "")
@@ -45,14 +50,14 @@ def build_routes(service: Service, max_upload_mb: int, about: dict[str, Any]) ->
     return app
 
 
-def _job(body: dict[str, Any], limit: int) -> Job:
+def _job(body: dict[str, Any], limit: int, defaults: dict) -> Job:
     inputs = body.get("inputs")
     parameters = body.get("parameters") or {}
     if not (isinstance(inputs, dict) and isinstance(parameters, dict) and isinstance(inputs.get("image"), str)):
         raise InputError('Send {"inputs": {"image": BASE64, "question": TEXT}, "parameters": {"top_k": 5}}.')
-    unknown = parameters.keys() - {"top_k", "candidate_labels"}
+    unknown = parameters.keys() - set(PARAMETERS)
     if unknown:
-        raise InputError(f"The parameters are top_k and candidate_labels, not {min(unknown)[:80]!a}.")
+        raise InputError(f"The parameters are {listing(PARAMETERS)}, not {min(unknown)[:80]!a}.")
     digits = "".join(inputs["image"].rpartition(";base64,")[2].split()).rstrip("=")
     try:
         content = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
@@ -60,8 +65,8 @@ def _job(body: dict[str, Any], limit: int) -> Job:
         raise InputError("The image must be base64 text. URLs and paths are not read.") from None
     if len(content) > limit:
         raise Refusal(f"The picture is over the limit of {limit // 2**20} MB.", 413)
-    top_k = 5 if parameters.get("top_k") is None else parameters["top_k"]
-    return Job(content, inputs.get("question", ""), top_k, parameters.get("candidate_labels"))
+    given = {"top_k": 5} | defaults | {name: value for name, value in parameters.items() if value is not None}
+    return Job(content, inputs.get("question", ""), choices=given.pop("candidate_labels", None), **given)
 
 
 def _shown(explanation: Explanation) -> dict[str, Any]:

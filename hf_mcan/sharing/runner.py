@@ -1,8 +1,9 @@
-"""Answers with an exported model: python runner.py PICTURE QUESTION
+"""Answers with an exported model: python runner.py PICTURE QUESTION [PRECISION]
 
 It needs onnxruntime, tokenizers, Pillow and NumPy, and reads the export that it lies in.
 """
 
+import hashlib
 import json
 import re
 import sys
@@ -30,6 +31,14 @@ DEEP = re.compile(
 )
 
 
+class Answers(list):
+    """If it is empty, `withheld` says why."""
+
+    def __init__(self, answers: Sequence[dict] = (), withheld: str | None = None) -> None:
+        super().__init__(answers)
+        self.withheld = withheld
+
+
 class Runner:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         folder = Path(folder)
@@ -44,9 +53,17 @@ class Runner:
         self.readers_tokenizer = self.reader and _tokenizer(folder / f"{self.reader['name']}_tokenizer.json")
         self.has_cut = False
 
-    def __call__(self, image: Any, question: str | Sequence[str], top_k: int = 5) -> list:
+    def __call__(
+        self,
+        image: Any,
+        question: str | Sequence[str],
+        top_k: int = 5,
+        threshold: float | None = None,
+        precision: float | None = None,
+    ) -> list:
         """As the pipeline: a list of `{"score", "answer"}`, or one such list for each of several questions."""
         questions = [question] if isinstance(question, str) else list(question)
+        thresholds = [self._threshold(one, threshold, precision) for one in questions]
         inputs = self._tokens(questions)
         picture = _read(image, self.settings["least_side"])
         encoded = self.graphs["image_encoder"].run(None, {"pixels": _pixels(picture, self.settings["image_size"])})
@@ -59,7 +76,7 @@ class Runner:
             [read] = graph.run(None, seen | _as_inputs(self.readers_tokenizer(questions)))
             inputs[graph.get_outputs()[0].name] = read[:, : inputs["input_ids"].shape[1]] if read.ndim == 3 else read
         model = self.graphs["model"]
-        [logits] = model.run(None, {one.name: inputs[one.name] for one in model.get_inputs()})
+        logits, *unfamiliarity = model.run(None, {one.name: inputs[one.name] for one in model.get_inputs()})
         rivals = (
             np.logaddexp(logits, 0)
             if self.settings["scores"] == "sigmoid"
@@ -69,7 +86,21 @@ class Runner:
             [{"score": float(scores[index]), "answer": self.settings["answers"][index]} for index in best[:top_k]]
             for scores, best in zip(np.exp(logits - rivals), np.argsort(-logits), strict=True)
         ]
-        return ranked[0] if isinstance(question, str) else ranked
+        distances = unfamiliarity[0] if unfamiliarity else np.zeros((len(questions), 2))
+        given = list(map(_given, ranked, distances, thresholds))
+        return given[0] if isinstance(question, str) else given
+
+    def _threshold(self, question: str, threshold: float | None, precision: float | None) -> float | None:
+        """It is infinite for a question that the promise does not cover."""
+        if precision is None:
+            return threshold
+        rows = (self.settings["promise"] or {"rows": []})["rows"]
+        promised = next((row["thresholds"] for row in rows if row["precision"] >= precision > 1), {})
+        if all(one is None for one in promised.values()):
+            raise ValueError(f"This export cannot promise a precision of {precision}%. One in int8 promises none.")
+        text = " ".join(question.casefold().split()).rstrip("?. ")
+        own = promised.get(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16], promised["others"])
+        return np.inf if own is None else max(own, threshold or 0)
 
     def _tokens(self, questions: list[str]) -> dict[str, np.ndarray]:
         rows = self.tokenizer(questions)
@@ -81,6 +112,16 @@ class Runner:
             warnings.warn(f"As in this model's paper, questions are cut after {limit} tokens.", stacklevel=1)
             self.has_cut = True
         return _as_inputs(rows)
+
+
+def _given(ranked: list[dict], distances: np.ndarray, threshold: float | None) -> Answers:
+    unfamiliar = [name for name, one in zip(("picture", "question"), distances, strict=True) if not one <= 1]
+    if threshold is None:
+        return Answers([one | {"unfamiliar": unfamiliar[0]} for one in ranked] if unfamiliar else ranked)
+    if unfamiliar:
+        return Answers(withheld=f"unfamiliar {unfamiliar[0]}")
+    given = [one for one in ranked if one["score"] >= threshold]
+    return Answers(given, None if given else "no promise for this question" if threshold == np.inf else "low score")
 
 
 def _session(file: Path) -> Any:
@@ -154,11 +195,15 @@ def _pixels(picture: Image.Image, side: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     try:
-        answers = Runner()(sys.argv[1], sys.argv[2])
+        answers = Runner()(sys.argv[1], sys.argv[2], precision=float(sys.argv[3]) if sys.argv[3:] else None)
     except (OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
     for one in answers:
         print(f"{one['score']:.3f}  {one['answer']}")
+    if not answers:
+        print(f"The model does not know: {answers.withheld}.")
+    elif "unfamiliar" in answers[0]:
+        print(f"The {answers[0]['unfamiliar']} is unlike the model's training data, so do not trust these scores.")

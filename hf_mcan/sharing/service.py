@@ -12,6 +12,7 @@ from PIL import Image
 from ..answering.explanation import Explanation
 from ..answering.predictor import Predictor
 from ..features.cache import digest_of
+from ..models.abstention import Answers
 from ..models.answers import checked
 from ..models.pipeline import VQAPipeline
 from ..processing.pictures import read_picture
@@ -33,6 +34,8 @@ class Job:
     question: str
     top_k: int = 5
     choices: list[str] | None = None
+    threshold: float | None = None
+    precision: float | None = None
     explains: bool = False
     result: Future = field(default_factory=Future)
 
@@ -41,6 +44,8 @@ class Job:
             raise InputError(f"Give a picture and a question of up to {MAX_QUESTION_CHARACTERS:,} characters.")
         if type(self.top_k) is not int or self.top_k < 1:
             raise InputError("top_k is a whole number from 1.")
+        if not all(one is None or type(one) in (int, float) for one in (self.threshold, self.precision)):
+            raise InputError("threshold and precision are numbers.")
         if not isinstance(self.choices, list | None) or len(self.choices or ()) > MOST_CHOICES:
             raise InputError(f"candidate_labels is a list of up to {MOST_CHOICES} texts.")
         if any(len(str(one)) > LONGEST_CHOICE for one in self.choices or ()):
@@ -78,7 +83,9 @@ class Service:
             while len(jobs) < BATCH_SIZE and not self.waiting.empty():
                 jobs.append(self.waiting.get())
             jobs = [job for job in jobs if job.result.set_running_or_notify_cancel()]
-            _settle([job for job in jobs if not job.explains], self._answers)
+            plain = [job for job in jobs if not job.explains]
+            for limits in dict.fromkeys((job.threshold, job.precision) for job in plain):
+                _settle([job for job in plain if (job.threshold, job.precision) == limits], self._answers)
             for job in (job for job in jobs if job.explains):
                 _settle([job], self._explanation)
 
@@ -102,8 +109,9 @@ class Service:
     def _answers(self, jobs: list[Job]) -> list:
         pairs = zip(jobs, self._look(jobs), strict=True)
         asked = [{"image": regions, "question": job.question, "choices": job.choices} for job, (_, regions) in pairs]
-        ranked = self.vqa(asked, top_k=max(job.top_k for job in jobs))
-        return [answers[: job.top_k] for job, answers in zip(jobs, ranked, strict=True)]
+        top_k = max(job.top_k for job in jobs)
+        ranked = self.vqa(asked, top_k=top_k, threshold=jobs[0].threshold, precision=jobs[0].precision)
+        return [Answers(own[: job.top_k], own.withheld) for job, own in zip(jobs, ranked, strict=True)]
 
     def _explanation(self, jobs: list[Job]) -> list:
         [job] = jobs

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..answering.predictor import Predictor
+from ..models.abstention import Thresholds
 from ..processing.pictures import read_picture
 from ..questions.image_files import pictures_in
 from ..saving.history import is_hub_id
@@ -29,14 +30,20 @@ def serve(
     device: Device = AUTO,
     examples: Paths = None,
     questions: str | Sequence[str] = (),
+    threshold: float | None = None,
+    precision: float | None = None,
 ) -> Running:
     """Serve the page and the JSON routes. With `block=False`, return the server, which has `local_url` and `close`.
 
-    The page offers its visitors `examples`, which are pictures or folders of them, and `questions`.
+    The page offers its visitors `examples`, which are pictures or folders of them, and `questions`. `threshold`
+    and `precision` are the pipeline's, for the page and for each request that does not give its own.
     """
-    service = Service(Predictor.load(model, device))
+    predictor = Predictor.load(model, device)
+    Thresholds.of(predictor.model, threshold, precision)  # it refuses a precision that the model cannot promise
+    service = Service(predictor)
     about = _about(str(service.predictor.folder), examples, questions)
-    server = Running(build_routes(service, max_upload_mb, about), port, host=host)
+    routes = build_routes(service, max_upload_mb, about, {"threshold": threshold, "precision": precision})
+    server = Running(routes, port, host=host)
     logger.info(f"Ask at {server.local_url}")
     return server.wait() if block else server
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from ..models.parts import ModelInputError
+from ..models.layers import ModelInputError
 from ..processing.errors import InputError
 
 # What a user can put right. Any other error is a fault of ours, and keeps its traceback.

@@ -43,9 +43,8 @@ def check_ours(*outputs: StrPath | None) -> None:
     for output in filter(Path.exists, paths_among(outputs)):
         file = output.resolve()
         noted = file.parent / NOTED.format(file.name)
-        if not file.is_file() or (
-            file.stat().st_size and not (noted.exists() and noted.read_text() == sha256_of(file))
-        ):
+        digests = noted.read_text().split() if noted.exists() else []
+        if not file.is_file() or (file.stat().st_size and sha256_of(file) not in digests):
             raise InputError(
                 f"{output} has been changed since hf-mcan wrote it, or is not its output. Choose another name, or move "
                 "that file away."
@@ -56,12 +55,16 @@ def check_ours(*outputs: StrPath | None) -> None:
 def own_file(output: StrPath) -> Iterator[Path]:
     """`whole_file` for an output that the user names, and may edit."""
     file = Path(output).resolve()
+    noted = file.parent / NOTED.format(file.name)
+    is_noted = PARTIAL not in file.parent.name  # a folder's draft answers for its own files
     with whole_file(file, like=file) as draft:
         yield draft
         check_ours(output)
         digest = sha256_of(draft)
-    if PARTIAL not in file.parent.name:  # a folder's draft answers for its own files
-        write_text(file.parent / NOTED.format(file.name), digest)
+        if is_noted:  # a kill may leave either file
+            write_text(noted, " ".join([digest, *map(sha256_of, filter(Path.exists, [file]))]))
+    if is_noted:
+        write_text(noted, digest)
 
 
 def check_writable(target: StrPath, is_folder: bool = False) -> None:
@@ -104,15 +107,15 @@ def locked(file: Path, refusal: str) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(folder: StrPath) -> Iterator[None]:
-    """Hold a folder for this run alone."""
+def claimed(folder: StrPath, output: StrPath | None = None) -> Iterator[None]:
+    """Hold a folder for this run alone. `output` is what the user knows it by, if that is not the folder."""
     folder = Path(folder)
     check_writable(folder, is_folder=True)
-    refusal = f"Another run is writing to {folder}. Wait for it, or choose another folder."
+    refusal = f"Another run is writing to {output or folder}. Wait for it, or choose another output."
     with ExitStack() as stack:
         is_taken = False
         if is_main_process():
-            if not folder.exists():
+            if output or not folder.exists():
                 stack.callback(_remove_if_empty, folder)
             folder.mkdir(parents=True, exist_ok=True)
             try:

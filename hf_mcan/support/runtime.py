@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +17,8 @@ from tqdm.auto import tqdm
 PATIENCE = timedelta(days=1)
 
 Value = TypeVar("Value")
+
+_is_alone = ContextVar("is_alone", default=False)
 
 logger = logging.getLogger("hf_mcan")
 logger.addFilter(lambda record: is_main_process())
@@ -34,7 +38,22 @@ def connect_processes(on_cpu: bool) -> torch.device:
 
 
 def process_count() -> int:
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    is_connected = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_connected and not _is_alone.get() else 1
+
+
+def process_index() -> int:
+    return distributed.get_rank() if process_count() > 1 else 0
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that is this process's own, and that it neither shares out nor gathers."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def gathered(items: list) -> list:
@@ -56,7 +75,7 @@ def agreed(value: Value) -> Value:
 
 
 def my_share(items: list) -> list:
-    return items[distributed.get_rank() :: process_count()] if process_count() > 1 else items
+    return items[process_index() :: process_count()]
 
 
 def progress(items: Iterable | None, description: str, unit: str, **options: object) -> tqdm:

@@ -2,8 +2,9 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from .escaping import spreadsheet_cell
 from .files import StrPath
 from .outputs import own_file
 
-Records = Sequence[dict[str, Any]]
+Records = Iterable[dict[str, Any]]  # which may be read twice, and need not fit in memory
+PARQUET_ROWS = 10_000
 EXCEL_ROWS = 2**20 - 1
 EXCEL_CHARACTERS = 2**15 - 1
 
@@ -34,24 +36,38 @@ def _write_text(file: Path, records: Records, separator: str) -> None:
 
 
 def _write_lines(file: Path, records: Records) -> None:
-    file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    with file.open("w", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def _write_json(file: Path, records: Records) -> None:
-    file.write_text(json.dumps(records, ensure_ascii=False) + "\n", encoding="utf-8")
+    with file.open("w", encoding="utf-8") as stream:
+        stream.write("[")
+        for number, record in enumerate(records):
+            stream.write((", " if number else "") + json.dumps(record, ensure_ascii=False))
+        stream.write("]\n")
 
 
 def _write_parquet(file: Path, records: Records) -> None:
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(records)), file)
+    def batches() -> Iterator[list]:
+        remaining = iter(records)
+        while batch := list(islice(remaining, PARQUET_ROWS)):
+            yield batch
+
+    schemas = [pyarrow.schema(pyarrow.array(batch).type) for batch in batches()]
+    schema = pyarrow.unify_schemas(schemas or [pyarrow.schema([])], promote_options="permissive")
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for batch in batches():
+            writer.write_table(pyarrow.Table.from_pylist(batch, schema))
 
 
 def _write_workbook(file: Path, records: Records) -> None:
     cells = need("openpyxl.cell.cell", "excel")
-    rows = list(_rows(records))
+    rows = list(islice(_rows(records), EXCEL_ROWS + 2))
     texts = (cell for row in rows for cell in row if isinstance(cell, str))
-    if len(records) > EXCEL_ROWS or any(len(text) > EXCEL_CHARACTERS for text in texts):
+    if len(rows) - 1 > EXCEL_ROWS or any(len(text) > EXCEL_CHARACTERS for text in texts):
         raise InputError(f"Excel holds {EXCEL_ROWS:,} rows and {EXCEL_CHARACTERS:,} characters a cell. Write a .csv.")
     workbook = need("openpyxl", "excel").Workbook(write_only=True)
     sheet = workbook.create_sheet()

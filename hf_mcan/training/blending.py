@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..answering.predictor import Predictor
+from ..answering.predictor import Output, Predictor
 from ..building.model_init import Fit, Weights
 from ..evaluation.summary import Outcome, references_of
 from ..features.joining import Questions
@@ -77,9 +77,9 @@ class Evidence(NamedTuple):
 def _losses(predictor: Predictor, questions: Questions) -> tuple[Tensor, Tensor]:
     names: list[str] = []
 
-    def allowed_logits(offer: Offer, logits: Tensor, choices: Choices) -> list[Tensor]:
+    def allowed_logits(offer: Offer, output: Output, choices: Choices) -> list[Tensor]:
         names[:] = offer.names
-        logits = logits.float().cpu()
+        logits = output["logits"].float().cpu()
         return list(logits.masked_fill(~offer.masks(choices), NOT_OFFERED) if any(choices) else logits)
 
     logits = torch.stack(predictor.map(questions, allowed_logits))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..answering.explanation import ask
 from ..answering.predictor import Predictor
 from ..evaluation.evaluating import evaluate
-from ..models.answers import Answer
+from ..models.abstention import Answer
 from ..planning.recipes import DEFAULT_PRESET, PRESETS
 from ..support.devices import AUTO, Device
 from ..support.errors import need

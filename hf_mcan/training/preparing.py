@@ -28,6 +28,7 @@ from ..support.devices import AUTO, Device
 from ..support.errors import InputError, listing
 from ..support.files import StrPath
 from ..support.runtime import logger, process_count
+from .guarding import guard
 from .holdout import with_people_repeated
 from .setup import Setup, build, set_up
 from .validation import mix, score
@@ -110,6 +111,7 @@ class Parts(dict[str, Any]):
     def mix(self) -> Scores | None:
         """The last step: blend the trained weights with those of the start, and calibrate the scores, in place.
 
+        The model also learns what is familiar to it, and what precision it can promise.
         Returns the scores that `train` prints. No question is scored with a blend that it helped to choose.
         """
         model = self.predictor.model
@@ -120,7 +122,8 @@ class Parts(dict[str, Any]):
         scores = score(mixed, {})
         mixed.blend_for(self.fit, fold.training).fold_into(model, self.fit.start)
         self.fit = self.fit._replace(start=None)
-        return scores
+        automated = guard(self.predictor, fold.training, mixed.predictor, self.setup)
+        return scores and scores | automated
 
     def _update_collator(self) -> None:
         model = self.predictor.model

@@ -1,4 +1,4 @@
-"""`train`: read, resolve, encode, split, build, fit, mix, score, save."""
+"""`train`: read, resolve, encode, split, build, fit, mix, score, guard, save."""
 
 import hashlib
 from collections import Counter
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ..answering.predictor import Predictor
+from ..evaluation.automation import BY_QUESTION
 from ..evaluation.plots import plot_curves
 from ..evaluation.summary import Scores
 from ..features.joining import Questions, inputs_of
@@ -23,6 +24,7 @@ from ..support.files import StrPath, write_json
 from ..support.outputs import claimed
 from ..support.runtime import is_main_process, wait_for_everyone
 from .fitting import CrossValidation, Fitter
+from .guarding import guard
 from .run_folder import RunFolder
 from .setup import Setup, set_up
 from .validation import score
@@ -38,7 +40,9 @@ def train(
     device: Device = AUTO,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
-    """Train a model and save it, whole, in `output`. Returns the record that is saved there as `training.json`.
+    """Train a model and save it, whole, in `output`.
+
+    Returns the record that is saved there as `training.json`, and the held-out scores `by_question`, which are not.
 
     Args:
         data: What `load_examples` reads.
@@ -70,6 +74,9 @@ def train(
             scores |= overlap | {"calibrated": calibrates, "folds": len(setup.folds)}
 
         predictor, trained_on = fitter.final(validated)
+        automated = guard(predictor, trained_on, validated.mixed.predictor, setup)
+        by_question = automated.pop(BY_QUESTION, None)
+        scores = scores and scores | automated
         predictor.processor = sort_words(predictor.model, predictor.processor)
 
         history = _history(predictor.model, fitter, validated, trained_on, folder.plan, scores)
@@ -79,7 +86,7 @@ def train(
             save(predictor, history, inherited.adding(trained_on), folder.path)
             folder.discard_checkpoints()
         wait_for_everyone()
-    return asdict(history)
+    return asdict(history) | {BY_QUESTION: by_question}
 
 
 def _should_calibrate(setup: Setup, repeats: int) -> bool:

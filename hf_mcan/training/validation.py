@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -28,9 +29,13 @@ class OutOfFoldPredictor(Predictor):
     def covers(self, questions: Questions) -> list[bool]:
         return self._by_fit(questions, Predictor.covers)
 
+    @cached_property
+    def outcome(self) -> Outcome:
+        return Outcome.of(self, self.questions)
+
     def earned(self) -> np.ndarray:
         """On all the questions that are judged."""
-        return Outcome.of(self, _judged(self.questions)).scores
+        return self.outcome.scores[judged_rows(self.questions)]
 
     def map(self, questions: Questions, reduce: Reduce) -> list:
         return self._by_fit(questions, lambda fit, part: fit.map(part, reduce))
@@ -105,7 +110,7 @@ def score(mixed: Mixed, baselines: dict[str, OutOfFoldPredictor]) -> Scores | No
     if predictor is None:
         return None
     questions = predictor.questions
-    scores = summarize(predictor, questions, Outcome.of(predictor, questions))
+    scores = summarize(predictor, questions, predictor.outcome)
     scores |= {name: percent(one.earned()) for name, one in baselines.items()}
     floor = scores.get("question_only_accuracy", -1)
     if scores["interval_95"][0] <= floor:

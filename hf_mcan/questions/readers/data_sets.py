@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...support.errors import InputError, listing
 from ..splits import split_name
 from .source import Embedded, Records, Source
+from .streams import is_stream, whole
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -48,7 +49,8 @@ def read_data_set(dataset: "Dataset", source: Source) -> Records:
     """A column of pictures stays on disk, in `source.pictures`. Those in lists come as bytes. Other media don't."""
     from datasets import Image
 
-    dataset = _one_split(dataset, source).with_format(None)
+    dataset = _one_split(dataset, source)
+    dataset = (whole(dataset) if is_stream(dataset) else dataset).with_format(None)
     types = {one.name: str(one.type) for one in dataset.features.arrow_schema if "binary" in str(one.type)}
     image = source.columns.match(dataset.column_names).get("image", [None])[0]
     is_embedded = image in types and not types[image].startswith(("list", "large_list"))

@@ -16,13 +16,12 @@ from .source import Records, Source
 
 
 def read_in_memory(source: Source) -> Records:
-    from datasets import Dataset
+    from datasets import Dataset, IterableDataset
     from pandas import DataFrame
 
     given = source.given
-    if isinstance(given, Dataset) or (
-        isinstance(given, Mapping) and all(isinstance(one, Dataset) for one in given.values())
-    ):
+    splits = given.values() if isinstance(given, Mapping) else [given]
+    if all(isinstance(one, Dataset | IterableDataset) for one in splits):
         return read_data_set(given, source)
     if isinstance(given, DataFrame):
         given = given.astype(object).where(given.notna(), None).rename(columns=str).to_dict("records")
