@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -62,11 +63,14 @@ class Predictor:
     @classmethod
     def load(cls, model: GivenModel, device: Device = AUTO) -> Self:
         """From a path or id, or a pipeline, a model, or a model and its processor, which `auto` does not move."""
-        is_saved = bool(paths_among(model))
         chosen = choose_device(device)
-        network, processor = load_model(model) if is_saved else with_its_processor(model)
-        if is_saved or device != AUTO:
+        if isinstance(model, str | PathLike):
+            network, processor = load_model(model)
             network.to(chosen)
+        else:
+            network, processor = with_its_processor(model)
+            if device != AUTO:
+                network.to(chosen)
         logger.info(f"Device: {network.device}. The network runs in {precision_name(network.dtype)}.")
         return cls(network, processor.to(network.device), folder=network.name_or_path)
 

@@ -76,6 +76,10 @@ class Familiarity(nn.Module):
         self.pictures = pictures
         self.questions = questions
 
+    @property
+    def shapes(self) -> list[list[int]]:
+        return [list(self.pictures.axes.shape), list(self.questions.axes.shape)]
+
     def forward(self, mean_region: Tensor, mean_word: Tensor) -> Tensor:
         """(batch, 2): above 1 where the picture, or the question, is unlike the training data."""
         return torch.stack([self.pictures(mean_region), self.questions(mean_word)], 1)

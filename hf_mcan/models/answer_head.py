@@ -130,6 +130,7 @@ class VQAForAnswering(VQAPreTrainedModel):
     def _familiarity(
         self, output: VQAModelOutput, words: Tensor, regions: Tensor | None, image_index: Tensor | None
     ) -> dict[str, Tensor]:
+        assert output.region_features is not None and output.word_vectors is not None
         mean_region = _mean(output.region_features, regions if self.model.image_blocks is None else None)
         if image_index is not None:
             mean_region = mean_region[image_index]
@@ -138,7 +139,7 @@ class VQAForAnswering(VQAPreTrainedModel):
 
     def set_familiarity(self, familiarity: Familiarity | None) -> None:
         self.familiarity = familiarity and familiarity.to(self.device)
-        self.config.familiar_shapes = familiarity and [list(one.axes.shape) for one in familiarity.children()]
+        self.config.familiar_shapes = familiarity and familiarity.shapes
 
     def _loss(self, logits: Tensor, labels: Tensor, cells: Tensor | int | None) -> Tensor:
         examples = None if cells is None else cells / logits.shape[1]

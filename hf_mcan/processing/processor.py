@@ -231,7 +231,7 @@ class MCANProcessor(ProcessorMixin):
         rows = []
         states = []
         for alike in equal_batches(sorted(rows_by_picture.values(), key=len), len, reader.batch_size):
-            patches = [getattr(regions[own[0]], "patches", None) for own in alike]
+            patches: list = [getattr(regions[own[0]], "patches", None) for own in alike]
             if any(one is None for one in patches):
                 raise InputError(NEEDS_PICTURES)
             asked = [row for own in alike for row in own]

@@ -1,7 +1,7 @@
 """Opening a saved model for the commands, which accept nothing less than all of it."""
 
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, Pipeline, PreTrainedConfig
@@ -112,8 +112,10 @@ def record_folder(model: VQAForAnswering) -> Path | None:
 
 def with_its_processor(given: GivenModel) -> tuple[VQAForAnswering, MCANProcessor]:
     """From a pipeline, a model with its processor, or a model that was loaded from where its processor is."""
-    pair = (given.model, given.processor) if hasattr(given, "processor") else given
-    model, processor = pair if isinstance(pair, tuple) else (given, None)
+    pair: Any = given
+    if hasattr(pair, "processor"):
+        pair = pair.model, pair.processor
+    model, processor = pair if isinstance(pair, tuple) else (pair, None)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # an adapter's layers are inside it
     if not hasattr(model, "top_answers"):
         raise InputError(f"A model is a folder, a Hub id, a pipeline or a loaded model, not {type(model).__name__}.")

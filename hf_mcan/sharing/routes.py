@@ -65,7 +65,7 @@ def _job(body: dict[str, Any], limit: int, defaults: dict) -> Job:
         raise InputError("The image must be base64 text. URLs and paths are not read.") from None
     if len(content) > limit:
         raise Refusal(f"The picture is over the limit of {limit // 2**20} MB.", 413)
-    given = {"top_k": 5} | defaults | {name: value for name, value in parameters.items() if value is not None}
+    given: dict = {"top_k": 5} | defaults | {name: value for name, value in parameters.items() if value is not None}
     return Job(content, inputs.get("question", ""), choices=given.pop("candidate_labels", None), **given)
 
 

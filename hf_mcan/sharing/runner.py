@@ -60,7 +60,7 @@ class Runner:
         top_k: int = 5,
         threshold: float | None = None,
         precision: float | None = None,
-    ) -> list:
+    ) -> Any:
         """As the pipeline: a list of `{"score", "answer"}`, or one such list for each of several questions."""
         questions = [question] if isinstance(question, str) else list(question)
         thresholds = [self._threshold(one, threshold, precision) for one in questions]
@@ -95,7 +95,7 @@ class Runner:
         if precision is None:
             return threshold
         rows = (self.settings["promise"] or {"rows": []})["rows"]
-        promised = next((row["thresholds"] for row in rows if row["precision"] >= precision > 1), {})
+        promised: dict = next((row["thresholds"] for row in rows if row["precision"] >= precision > 1), {})
         if all(one is None for one in promised.values()):
             raise ValueError(f"This export cannot promise a precision of {precision}%. One in int8 promises none.")
         text = " ".join(question.casefold().split()).rstrip("?. ")

@@ -20,7 +20,7 @@ VECTORS_PER_AXIS = 50
 PICTURES_PER_AXIS = 10
 MOST_AXES = 128
 FOLDS = 5
-PICTURES_INSIDE = 0.99  # the share of new ones from the same source that count as familiar
+PICTURES_INSIDE = 0.985  # the share of new ones from the same source that count as familiar
 QUESTIONS_INSIDE = 0.98
 LEAST_RADIUS = 0.1  # of a vector's length, or a checklist's model would refuse a question for a rounding error
 
@@ -48,13 +48,13 @@ def _enclosing(vectors: Tensor, groups: np.ndarray, share: float) -> Ellipsoids:
     """An ellipsoid that holds this share of the vectors of pictures that it was not fitted to."""
     pictures = np.unique(groups, return_inverse=True)[1]
     rank = max(1, min(len(vectors) // VECTORS_PER_AXIS, len(set(pictures)) // PICTURES_PER_AXIS, MOST_AXES))
-    distances = []
+    distances: list[Tensor] = []
     for fold in range(FOLDS):
         is_held = torch.from_numpy(pictures % FOLDS == fold)
         fitted = _gaussian(vectors[~is_held], rank)
         distances += map(fitted, vectors[is_held].split(64))
     ellipsoid = _gaussian(vectors, rank)
-    ellipsoid.radii *= max(1, float(np.quantile(torch.cat(distances), share, method="higher")))
+    ellipsoid.radii *= max(1, float(torch.cat(distances).quantile(share, interpolation="higher")))
     return ellipsoid
 
 
