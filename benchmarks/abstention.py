@@ -55,7 +55,9 @@ def flagged_questions(predictor, own_rows, texts):
 
 def familiarity(predictor, name, tests, empty):
     pictures = [flagged_pictures(predictor, rows) for rows in (*tests.values(), *empty.values())]
-    drawn = {other: random.Random(0).sample([row["question"] for row in rows], SAMPLED) for other, rows in tests.items()}
+    drawn = {
+        other: random.Random(0).sample([row["question"] for row in rows], SAMPLED) for other, rows in tests.items()
+    }
     questions = [flagged_questions(predictor, tests[name], drawn[other]) for other in FIELDS if other != name]
     own = [kind == "question" for kind in unfamiliar(predictor, tests[name]) if kind != "picture"]
     questions.insert(FIELDS.index(name), f"{100 * np.mean(own):.1f}")
@@ -75,7 +77,9 @@ def promises(predictor, rows):
             thresholds = promise[PRECISIONS.index(precision)]["thresholds"]
             least = np.array([thresholds.get(key, thresholds[OTHER_QUESTIONS]) for key in held.keys], float)
             answered = ~promising & outcome.is_familiar & (held.confidence >= least)
-            own.append((answered.sum() / (~promising).sum(), held.earned[answered].mean() if answered.any() else np.nan))
+            own.append(
+                (answered.sum() / (~promising).sum(), held.earned[answered].mean() if answered.any() else np.nan)
+            )
     for precision, own in results.items():
         answered, right = 100 * np.array(own).T
         kept = f"{SPLITS - (right < precision).sum()} of {SPLITS}"
@@ -98,6 +102,8 @@ if __name__ == "__main__":
         pictures.append([title, *of_pictures])
         questions.append([title, *of_questions])
     publish("unfamiliar-pictures", ["Trained on", *titles, "Blank", "Noise"], pictures, page="results.md")
-    publish("unfamiliar-questions", ["Trained on", *titles, "Other languages", "Giraffes"], questions, page="results.md")
+    publish(
+        "unfamiliar-questions", ["Trained on", *titles, "Other languages", "Giraffes"], questions, page="results.md"
+    )
     header = ["Precision", "Splits that keep it", "Splits that answer nothing", "Answered", "Right"]
     publish("promise", header, list(promises(predictors["slake"], tests["slake"])), page="results.md")

@@ -52,9 +52,15 @@ def measured(work, count):
     table = table_of(work, count)
     started = time.perf_counter()
     _, status, usage = os.wait4(start(work, table, f"{count}-answers.csv").pid, 0)
+    seconds = time.perf_counter() - started
     assert status == 0
     cached = sum(file.stat().st_size for file in (work / "cache").rglob("*") if file.is_file())
-    return [f"{count:,}", f"{time.perf_counter() - started:.0f}", f"{usage.ru_maxrss / 1024:,.0f}", f"{cached / 1e6:.0f}"]
+    return [
+        f"{count:,}",
+        f"{time.perf_counter() - started:.0f}",
+        f"{usage.ru_maxrss / 1024:,.0f}",
+        f"{cached / 1e6:.0f}",
+    ]
 
 
 def rows_done(work):

@@ -135,7 +135,8 @@ def say_automation(scores: dict[str, Any]) -> None:
         say(f"That precision is promised with {promised['confidence']}% confidence, for data like the held-out data.")
     listed = scores.get("by_question") or []
     if listed:
-        say("By question:\n     Asked  Accuracy    Floor  Automated")
+        measure = "Agreement" if scores["accuracy"] is None else "Accuracy"
+        say(f"By question:\n     Asked {measure:>9}    Floor  Automated")
     for one in listed[:MOST_QUESTIONS]:
         automated = f"{one['automated']:.0f}%" if "automated" in one else "-"
         text = " ".join(one["question"].split())[:100]

@@ -79,7 +79,10 @@ class Part:
         if "image" not in self.examples.column_names:
             raise InputError(NO_PATHS)
         cells = {key: record["image"] for key, record in zip(self.pictures, self.records, strict=True)}
-        found: dict = {} if predictor.model.config.has_grounder else self._cached(predictor, cells)
+        found: dict = {}
+        if not predictor.model.config.has_grounder:
+            with suppress(InputError):  # a damaged cache, which only a command that writes to it mends
+                found = self._cached(predictor, cells)
         pending = [key for key in cells if key not in found]
         least_side = processor.encoder.least_side
         with ThreadPoolExecutor(READERS) as pool:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -27,7 +27,7 @@ from ..saving.writing import model_files
 from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, precision_name, within_memory
 from ..support.errors import InputError
 from ..support.files import StrPath
-from ..support.outputs import check_ours, check_spared, check_writable, paths_among
+from ..support.outputs import check_ours, check_spared, check_writable
 from ..support.runtime import gathered, logger, my_share, progress
 from .collator import IMAGE_INPUTS, Example, regions_of
 from .text_states import text_inputs

@@ -64,7 +64,7 @@ def train(
         overlap = overlap_of([(inherited.adding(training), held) for training, held in setup.folds if held])
         folder.start(_stored_plan(setup))
         if folder.is_finished:
-            return folder.record()
+            return folder.record() | {BY_QUESTION: None}
 
         calibrates = _should_calibrate(setup, overlap["seen_in_training"] or 0)
         fitter = Fitter(setup, folder.checkpoints)

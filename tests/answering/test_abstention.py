@@ -111,16 +111,16 @@ def test_training_pictures_are_no_ground_for_a_promise(folder, encoder, tmp_path
 def test_the_promise_is_kept_as_often_as_it_states(per_picture):
     """A score is here the true chance of being right, and a picture's questions all share one fate."""
     random = np.random.default_rng(0)
-    broken = []
+    thresholds = []
     for _ in range(20):
         confidence = random.uniform(0.6, 1, 300).repeat(per_picture)
         earned = (random.random(300).repeat(per_picture) < confidence).astype(float)
         questions = list(map(str, range(len(earned))))
         rows = promised_rows(HeldOut.of(confidence, earned, np.arange(300).repeat(per_picture), questions))
-        threshold = rows[PRECISIONS.index(85)]["thresholds"][OTHER_QUESTIONS]
-        assert threshold < 0.9
-        broken.append((threshold + 1) / 2 < 0.85)
-    assert 100 * np.mean(broken) <= 100 - CONFIDENCE + 5
+        thresholds.append(rows[PRECISIONS.index(85)]["thresholds"][OTHER_QUESTIONS] or 1)
+    true_precisions = (np.array(thresholds) + 1) / 2
+    assert 100 * np.mean(true_precisions >= 0.85) >= CONFIDENCE
+    assert np.median(thresholds) < 0.85  # it does not keep its promise by answering nothing
 
 
 def test_what_is_withheld_goes_through_review_to_a_model_that_knows_it(folder, browser, cli, tmp_path):
@@ -149,7 +149,9 @@ def test_what_is_withheld_goes_through_review_to_a_model_that_knows_it(folder, b
         assert [row["answer"] for row in csv.DictReader(file)] == ["red"] + ["white"] * 30
 
     hf_mcan.train("answers.csv", "second", from_model=folder / "model", settings={"holdout": 0})
-    answers = pipeline("vqa", model="second")([str(pictures / "white-0.png"), str(folder / "2-1.png")], EASY, threshold=0)
+    answers = pipeline("vqa", model="second")(
+        [str(pictures / "white-0.png"), str(folder / "2-1.png")], EASY, threshold=0
+    )
     assert answers[0][0]["answer"] == "white" and answers[1].withheld is None
 
 

@@ -113,7 +113,7 @@ def test_a_stream_gives_what_its_table_gives(shards, trained, shapes, encoder, t
     assert hf_mcan.predict(trained, shards, tmp_path / "answers.jsonl") == hf_mcan.predict(trained, table)
     assert hf_mcan.evaluate(trained, shards)["accuracy"] == hf_mcan.evaluate(trained, table)["accuracy"] > 90
     assert len(hf_mcan.prepare(shards, eval=table, encoder=encoder, **QUICK)["train_dataset"]) == 24
-    assert len(hf_mcan.extract(shards, tmp_path / "store", encoder=encoder)) == 24
+    assert len(hf_mcan.extract(shards, tmp_path / "store", encoder=encoder)) == 12
     asked = hf_mcan.predict(trained, shards.select_columns(["__key__", "png"]), questions=[QUESTION])
     assert [row["answer"] for row in asked] == ["red"] * 8 + ["green"] * 8 + ["blue"] * 8
 

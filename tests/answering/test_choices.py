@@ -66,7 +66,10 @@ def test_a_folder_is_answered_and_a_doubtful_answer_withheld(trained, shapes, pi
     )
     rows = hf_mcan.load_examples("a.csv")
     assert len(rows) == 96 and rows[0]["choices"] == ["red", "blue"] and rows[1]["answer"] is None
-    assert cli(f"ask {trained} {picture} Why? --threshold 0.999999")[1] == "The model does not know.\n"
+    assert (
+        cli(f"ask {trained} {picture} Why? --threshold 0.999999")[1]
+        == "The model does not know: unfamiliar question.\n"
+    )
     assert [
         one["answer"] for one in pipeline("vqa", model=str(trained))(picture, "What colour is it?", threshold=0.5)
     ] == ["red"]

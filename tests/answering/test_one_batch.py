@@ -72,12 +72,12 @@ def test_the_batch_is_the_processors(name, way, request, picture, batches, tmp_p
         batches.clear()
         WAYS[way](vqa, rows)
         assert_close(batches[0], expected, atol=1e-3, rtol=1e-3)  # the cache holds fp16
-        hf_mcan.predict(vqa, rows)
+        hf_mcan.evaluate(vqa, rows)
 
 
 def test_examples_are_read_from_the_cache_and_new_questions_from_their_pictures(fine_tuned, picture, monkeypatch):
     vqa = hf.pipeline("vqa", model=str(fine_tuned))
-    hf_mcan.predict(vqa, [{"image": picture, "question": QUESTIONS[0]}])
+    hf_mcan.evaluate(vqa, [{"image": picture, "question": QUESTIONS[0], "answer": "red"}])
     asked = [QUESTIONS[0], "is it pink is it"]
     expected = vqa.processor(picture, asked)
     assert_close(dict(vqa.processor({"image": [picture] * 2, "question": asked})), dict(expected), atol=0.05, rtol=0.05)

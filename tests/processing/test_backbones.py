@@ -114,7 +114,7 @@ def test_a_model_trains_the_blocks_that_it_owns(blocks, takes, shapes, picture, 
     given = {name: value.numpy() for name, value in inputs.items()}
     given |= {"visual_feats": features, "visual_pos": boxes, "visual_attention_mask": np.ones((1, 10), np.int64)}
     session = onnxruntime.InferenceSession(onnx / "model.onnx")
-    [exported] = session.run(None, {one.name: given[one.name] for one in session.get_inputs()})
+    [exported] = session.run(["logits"], {one.name: given[one.name] for one in session.get_inputs()})
     assert_close(torch.from_numpy(exported), logits, atol=1e-3, rtol=1e-3)
 
 

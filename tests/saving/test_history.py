@@ -27,6 +27,7 @@ def train(tmp_path):
     def run(data, name="model", **options):
         data = write_table(tmp_path / f"{name}.csv", data) if isinstance(data, list) else data
         record = hf_mcan.train(data, tmp_path / name, features=FEATURES, **QUICK | options)
+        del record["by_question"]
         assert record == json.loads((tmp_path / name / "training.json").read_text())
         return record, ModelCard.load(tmp_path / name / "README.md")
 

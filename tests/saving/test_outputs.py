@@ -150,12 +150,14 @@ def test_a_folder_belongs_to_one_run_at_a_time(task):
 @pytest.mark.parametrize("pattern", ["*.safetensors", "store.json"])
 def test_a_damaged_cache_is_rebuilt(trained, shapes, pattern, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path))
-    expected = hf_mcan.predict(trained, shapes / "test.csv", scores=True)
+    expected = hf_mcan.evaluate(trained, shapes / "test.csv")
+    answers = hf_mcan.predict(trained, shapes / "test.csv")
     assert len(files := list(tmp_path.rglob(pattern))) == 2  # of the regions, and of the thumbnails
     for file in files:
         (cut := tmp_path / "cut").write_bytes(file.read_bytes()[:-10])
         cut.replace(file)
-    assert hf_mcan.predict(trained, shapes / "test.csv", scores=True) == expected
+    assert hf_mcan.predict(trained, shapes / "test.csv") == answers
+    assert hf_mcan.evaluate(trained, shapes / "test.csv") == expected
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json", "rng_state.pth"])

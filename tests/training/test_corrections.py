@@ -18,10 +18,14 @@ ONE_FIT = {"final_fit": False, "question_only": False}
 
 
 @pytest.fixture(scope="module")
-def corrections(shapes, tmp_path_factory):
-    pictures = [shapes / "images" / f"train-red-{n}.png" for n in range(4)]
-    rows = [{"image": file, "question": "what is it it it", "answer": "pink"} for file in pictures]
-    return write_table(tmp_path_factory.mktemp("corrections") / "a.csv", rows)
+def corrections(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corrections")
+    random = np.random.default_rng(0)
+    rows = [{"image": f"{n}.png", "question": "What colour is it?", "answer": "pink"} for n in range(4)]
+    for row in rows:
+        pixels = random.normal((255, 170, 200), 20, (24, 40, 3)).clip(0, 255)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / row["image"])
+    return write_table(folder / "a.csv", rows)
 
 
 @pytest.mark.parametrize("parent", ["trained", "fine_tuned"])

@@ -121,8 +121,9 @@ def test_a_workers_error_is_one_plain_message(task, tmp_path):
 
 @pytest.mark.parametrize("command", ["demo", "train", "evaluate", "predict", "ask", "extract", "compare", "serve"])
 def test_whatever_computes_takes_a_device(cli, command):
-    assert inspect.signature(getattr(hf_mcan, command)).parameters["device"].default == "auto"
     assert "--device" in cli(f"{command} --help")[1]
+    if command != "predict":  # its keywords are `PredictOptions`
+        assert inspect.signature(getattr(hf_mcan, command)).parameters["device"].default == "auto"
 
 
 def test_the_device_is_announced_and_a_wrong_one_is_refused(cli, trained, shapes):

@@ -151,9 +151,8 @@ def test_a_lora_with_new_answers_is_loaded_again(base, request, shapes, picture,
     trainer.save_model()
     assert trainer.evaluate()["eval_accuracy"] == 100 == hf_mcan.evaluate(tmp_path, rows)["accuracy"]
     expected = hf_mcan.ask((trainer.model, trainer.processing_class), picture, "Is it ripe?", top_k=1)
-    assert pipeline("vqa", model=str(tmp_path))(picture, "Is it ripe?", top_k=1) == [
-        pytest.approx(expected[0], abs=1e-3)
-    ]
+    [best] = pipeline("vqa", model=str(tmp_path))(picture, "Is it ripe?", top_k=1)
+    assert best["answer"] == expected[0]["answer"] and best["score"] == pytest.approx(expected[0]["score"], abs=1e-3)
     with pytest.raises(InputError, match="merge_and_unload"):
         parts.mix()
     trainer.model = trainer.model.merge_and_unload()

@@ -39,7 +39,7 @@ def pictures_seen(tmp_path, monkeypatch):
 
 def test_it_learns_and_is_one_network_with_one_copy_of_its_encoders(fine_tuned, pretrained, shapes):
     assert hf_mcan.evaluate(fine_tuned, shapes / "test.csv")["accuracy"] > 90
-    assert weights_of(fine_tuned).keys() == weights_of(pretrained).keys()
+    assert {name for name in weights_of(fine_tuned) if "familiarity" not in name} == weights_of(pretrained).keys()
     assert [file.parent.name for file in fine_tuned.glob("*/model.safetensors")] == ["question_encoder"]
 
 
@@ -152,13 +152,13 @@ def test_the_user_overrules_the_saved_plan_which_overrules_the_start_and_the_def
     parent = Parent.load(pretrained)
     before = parent.processor.to_dict()
 
-    def rate(parent, saved, **options):
+    def planned_epochs(parent, saved, **options):
         options |= {"from_model": pretrained} if parent else {"encoder": pretrained / "question_encoder"}
-        return resolve(options, data, "fast", parent, saved, torch.device("cpu")).training.learning_rate
+        return resolve(options, data, "fast", parent, saved, torch.device("cpu")).training.epochs
 
-    saved = {"name": "small-data", "model": "mcan", "learning_rate": 0.5}
-    assert rate(None, {}) != rate(parent, {}) != rate(parent, saved) == 0.5
-    assert rate(parent, saved, learning_rate=0.25) == 0.25
+    saved = {"name": "small-data", "model": "mcan", "epochs": 2}
+    assert planned_epochs(None, {}) != planned_epochs(parent, {}) != planned_epochs(parent, saved) == 2
+    assert planned_epochs(parent, saved, epochs=1) == 1
     assert parent.processor.to_dict() == before
 
 
