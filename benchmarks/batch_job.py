@@ -52,7 +52,6 @@ def measured(work, count):
     table = table_of(work, count)
     started = time.perf_counter()
     _, status, usage = os.wait4(start(work, table, f"{count}-answers.csv").pid, 0)
-    seconds = time.perf_counter() - started
     assert status == 0
     cached = sum(file.stat().st_size for file in (work / "cache").rglob("*") if file.is_file())
     return [
