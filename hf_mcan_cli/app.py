@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ def main() -> None:
     # Importing torch and transformers makes a million objects that last. Looking through them takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # Windows would take a code page, which lacks most letters
     handler = logging.StreamHandler()
     logger = logging.getLogger("hf_mcan")
     logger.addHandler(handler)

@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 BATCH_SIZE = 64
 MOST_CHECKED = 10_000  # questions, where a long one is only remarked on
-MANY_BATCHES = 100  # which repay the start of loader workers
 
 Output = Mapping[str, Tensor]
 Reduce = Callable[[Offer, Output, Choices], list]  # from a batch's output, something for each question
@@ -159,8 +158,7 @@ class Predictor:
 
 
 def _loader(questions: Any, batches: list[list[int]], collate: Callable, device: torch.device) -> DataLoader:
-    is_long = len(batches) > MANY_BATCHES
-    workers = worker_count(device, lambda: collate([questions[row] for row in batches[0]])) if is_long else 0
+    workers = worker_count(device, len(batches), lambda: collate([questions[row] for row in batches[0]]))
     options: dict = {"num_workers": workers, "multiprocessing_context": CONTEXT if workers else None}
     # With no generator of its own, it would draw from a training run's.
     return DataLoader(questions, batch_sampler=batches, collate_fn=collate, generator=torch.Generator(), **options)

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ..formats.processors import upgraded_encoder
+from ..processing.encoder import differ
 from ..processing.regions import Regions
 from ..support.errors import InputError, reading
 from ..support.files import StrPath, read_json, write_json
@@ -80,7 +81,7 @@ class Store(Mapping[str, Item]):
                 raise InputError(f"{folder} is not empty and is not a feature store. Choose another folder.")
             write_header(folder, identity, encoder=encoder_settings, precision=precision)
         store = cls(folder, mend, is_cache)
-        if store.identity != identity:
+        if differ(store.identity or "", identity or ""):
             held, given = (name or "feature files" for name in (store.identity, identity))
             raise InputError(f"The store {folder} holds features from {held}, not from {given}. Choose another folder.")
         if precision and store.precision not in (None, precision):

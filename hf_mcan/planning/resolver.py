@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 import torch
 
 from ..models.configuration_vqa import NEED_TEXT_TOWER
-from ..processing.encoder import ImageEncoder, is_quickest_in_int8
+from ..processing.encoder import ImageEncoder
 from ..processing.question_encoder import QuestionEncoder
 from ..processing.tuned_encoder import TunedEncoder
 from ..support.errors import InputError
@@ -66,7 +66,7 @@ def resolve(
     # The precedence: the default < the preset or the start < the saved plan < the user.
     changes: dict = {"preset": preset}
     if sets_precision:
-        changes |= {"half_encoders": True, "int8_encoders": is_quickest_in_int8(device)}
+        changes |= {"half_encoders": True, "int8_encoders": True}
     elif encoder and data.features is None:
         changes |= {"half_encoders": encoder.half, "int8_encoders": encoder.int8}
     if parent:

@@ -95,7 +95,7 @@ class ModelSettings(Settings):
         text_encoder: A pretrained question encoder, which may be a BLIP-VQA, or "none" for word vectors.
         tuned_blocks: How many of the image encoder's last blocks to train, or "all" for the whole encoder.
         half_encoders: See `ImageEncoder.half`. A run turns it on unless it is set.
-        int8_encoders: See `ImageEncoder.int8`. A run turns it on where the processor is slow at bf16.
+        int8_encoders: See `ImageEncoder.int8`. A run turns it on unless it is set.
         max_regions: Only the first so many regions are read. A recipe's own limit does not cut a grid.
         min_answer_count: Rarer answers are not learnt. It is 1, but rises to 9 with the data in a paper's recipe.
         start_from_frequencies: Start each answer's bias where it gives the answer's frequency.
@@ -152,7 +152,7 @@ class TrainingSettings(Settings):
         classifier_rate: The same share for the last layer, in a model that uses the answers' text.
         residual_rate: The same share for the end of each residual branch, which also starts so much smaller.
         checkpoint_steps: Steps between checkpoints. By default an epoch, or a fifth of a short run.
-        workers: Loader processes. By default none on a CPU, and four for each GPU.
+        workers: Loader processes. By default none on a CPU or for a short epoch, and up to four for each GPU.
         compile: Use `torch.compile`.
         report_to: `Trainer`'s loggers, such as `tensorboard` or `wandb`.
     """

@@ -28,6 +28,7 @@ MAX_GRID = 48
 MAX_IMAGE_SIZE = 2048
 HALF = ", half"  # these two suffixes name the precision in an identity
 INT8 = ", int8"
+PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 TEXT_BATCH_SIZE = 32
 PROMPT = "a photo of {}"
 
@@ -41,9 +42,9 @@ class FrozenEncoder:
         revision: The Hub's commit, or a digest of the folder's files.
         image_size: Pictures are resized to this square, uncropped, so that the regions cover all of them.
         mean, std: The encoder's normalisation of pixels in 0..1.
-        half: Trade rounding for speed: compute in bf16 on a device that is quicker at that, and decode a large JPEG at
-            no less than twice `image_size`.
-        int8: With `half`, run the linear layers in int8 on any x86 processor.
+        half: Trade rounding for speed: compute in 16 bits on a device that is quicker at that, and decode a large JPEG
+            at no less than twice `image_size`.
+        int8: With `half`, run the linear layers in int8 on an x86 processor that is slow at bf16.
         copy_digest: The digest of a folder's copy in a saved model. The copy has no pickle or path.
     """
 
@@ -104,11 +105,11 @@ class FrozenEncoder:
         return self if (half, int8) == (self.half, self.int8) else replace(self, half=half, int8=int8)
 
     def at_its_quickest(self) -> Self:
-        return self.in_half(True, is_quickest_in_int8(self.device))
+        return self.in_half(True, True)
 
     @property
     def runs_in_int8(self) -> bool:
-        return self.int8 and has_int8(self.device)
+        return self.int8 and has_int8(self.device) and not has_quick_bf16(self.device)
 
     @property
     def rounding(self) -> str:
@@ -117,8 +118,8 @@ class FrozenEncoder:
 
     @property
     def precision(self) -> str:
-        """The precision on this device. An identity does not say whether `half` meant bf16 or fp32."""
-        return "int8" if self.runs_in_int8 else "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        """The precision on this device. An identity does not say which of them `half` meant."""
+        return "int8" if self.runs_in_int8 else PRECISION_NAMES[self.dtype]
 
     @property
     def device(self) -> torch.device:
@@ -126,7 +127,7 @@ class FrozenEncoder:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.half and has_quick_bf16(self.device) and not self.runs_in_int8 else torch.float32
+        return quickest_dtype(self.device) if self.half else torch.float32
 
     def to(self, device: torch.device | str) -> Self:
         if torch.device(device) != self.device:  # the precision may differ there, so it is loaded again
@@ -325,8 +326,10 @@ def _native_size(config: dict, preprocessing: dict) -> int:
     return size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
 
 
-def is_quickest_in_int8(device: torch.device) -> bool:
-    return has_int8(device) and not has_quick_bf16(device)
+def quickest_dtype(device: torch.device) -> torch.dtype:
+    if has_quick_bf16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def load_text_model(name: str, **hub: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

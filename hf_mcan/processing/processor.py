@@ -17,7 +17,7 @@ from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .blip import BlipQuestionEncoder  # noqa: F401  (it registers the default encoders)
-from .encoder import INT8, FrozenEncoder, ImageEncoder, answer_prompt, differ, encoder_from
+from .encoder import FrozenEncoder, ImageEncoder, answer_prompt, differ, encoder_from
 from .errors import InputError
 from .pictures import Picture, read_picture
 from .pretrained import HUB_OPTIONS, without_paths
@@ -282,8 +282,6 @@ class MCANProcessor(ProcessorMixin):
         expected = self.feature_source if self.encoder is None else self.encoder.identity
         if identity and expected and differ(identity, expected):
             raise InputError(f"The model was trained on {expected}, and these features come from {identity}.")
-        if identity and expected and (INT8 in identity) != (INT8 in expected):
-            warnings.warn(f"These features have another precision than the model's own: {identity}.", stacklevel=1)
 
     def to_regions(self, images: Sequence[Picture | Encoded | Tensor], timeout: float | None = None) -> list:
         """Encode each distinct image once, and let ready-made regions through.

@@ -9,6 +9,7 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .backbones import grid_features
@@ -20,6 +21,8 @@ from .regions import Regions, boxes_with_whole
 BLIP_VQA = "Salesforce/blip-vqa-base"
 IMAGE_SIZE = 224  # a third of the work of BLIP's own 384
 BATCH_SIZE = 32
+# All but cuDNN's, which a GPU takes about 0.4 s to plan for each new shape.
+SHAPE_FREE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Item = TypeVar("Item")
 
@@ -137,7 +140,8 @@ class QuestionEncoder(FrozenEncoder):
     def encode_images(self, pixels: Sequence[np.ndarray]) -> Tensor:
         """The states of the patches, for `resize`d pictures."""
         batches = torch.from_numpy(np.stack(pixels)).split(self.batch_size)
-        return torch.cat([self.network.encode_images(self.normalizer(one).to(self._device)) for one in batches])
+        with sdpa_kernel(SHAPE_FREE_KERNELS):
+            return torch.cat([self.network.encode_images(self.normalizer(one).to(self._device)) for one in batches])
 
     def regions(self, patches: Tensor, encoder: ImageEncoder) -> list[Regions]:
         """What an encoder with this tower gives for the encoded images."""
@@ -153,7 +157,8 @@ class QuestionEncoder(FrozenEncoder):
         found = []
         for start in range(0, len(questions), size):
             input_ids, mask = self.network.tokenize(questions[start : start + size])
-            states = self.network.encode_questions(patches.to(self._device, self.dtype), input_ids, mask)
+            with sdpa_kernel(SHAPE_FREE_KERNELS):
+                states = self.network.encode_questions(patches.to(self._device, self.dtype), input_ids, mask)
             lengths = mask.sum(1).tolist()
             found += [own[:length] for own, length in zip(states.float().cpu().numpy(), lengths, strict=True)]
         return found

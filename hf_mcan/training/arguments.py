@@ -63,7 +63,7 @@ def trainer_options(
     model = parts["model"]
     device = model.device
     precision = training_precision(device, model.num_parameters(only_trainable=True))
-    workers = _workers(parts, settings)
+    workers = _workers(parts, settings, steps_per_epoch)
     is_long = steps_per_epoch * settings.batch_size > SHORT_RUN_QUESTIONS
     steps_between = steps_per_epoch * (1 if is_long else -(-settings.epochs // 5))
     others = {
@@ -101,7 +101,7 @@ def trainer_options(
     return parts | {"args": arguments, "optimizers": (optimizer, schedule)}
 
 
-def _workers(parts: dict, settings: TrainingSettings) -> int:
+def _workers(parts: dict, settings: TrainingSettings, steps_per_epoch: int) -> int:
     device = parts["model"].device
     questions = parts["train_dataset"]
     if device.type == "cuda" and not stores_in(questions.regions) and not questions.sources:
@@ -110,7 +110,7 @@ def _workers(parts: dict, settings: TrainingSettings) -> int:
         return settings.workers
     size = settings.batch_size // (process_count() * settings.accumulation_steps)
     return worker_count(
-        device, lambda: parts["data_collator"]([questions[row % len(questions)] for row in range(size)])
+        device, steps_per_epoch, lambda: parts["data_collator"]([questions[row] for row in range(size)])
     )
 
 

@@ -25,7 +25,7 @@ from ..planning.parent import Parent
 from ..planning.recipes import FAST, PRESETS, choose_recipe, with_settings
 from ..planning.resolver import resolve
 from ..planning.settings import Options, data_options, hub_options, parse_settings
-from ..processing.encoder import HALF, INT8
+from ..processing.encoder import HALF
 from ..questions.examples import Data
 from ..questions.splits import FOR_SCORING
 from ..saving.fingerprints import Fingerprints, overlap_of
@@ -83,8 +83,7 @@ def compare(
         parent = Parent.load(options.get("from_model"), **hub_options(options))
         reader = QuestionReader(data_options(options))
         read = reader.training_examples(data, eval, options.pop("eval_split", None), purpose=FOR_SCORING)
-        precision = {"int8_encoders": False} if _began_without_int8(Path(output)) else {}
-        of_encoders = precision | {name: settings[name] for name in ENCODER_SETTINGS if name in settings}
+        of_encoders = {name: settings[name] for name in ENCODER_SETTINGS if name in settings}
         summary = DataSummary.of(read.examples, reader.features)
         shared_options: Any = options | {"settings": of_encoders}
         image_encoder = resolve(shared_options, summary, options["preset"] or FAST, parent, {}, device).encoder
@@ -108,7 +107,7 @@ def compare(
             if "scores" not in result:
                 logger.info(f"\n{name}, seed {seed}")
                 own_options: Any = options | {"model": model, "seed": seed}
-                own_options["settings"] = FOR_COMPARING | precision | changes
+                own_options["settings"] = FOR_COMPARING | changes
                 record = train(read, folder, resume=True, device=device, **own_options)
                 predictor = Predictor.load(folder, device)
                 own = predictor.processor.encoder  # which its settings may have changed
@@ -148,13 +147,6 @@ def _check_plan(output: Path, plan: dict) -> None:
             check_same_plan(read_json(output / PLAN), plan, output)
     elif is_main_process():
         write_json(output / PLAN, plan)
-
-
-def _began_without_int8(output: Path) -> bool:
-    """Then it goes on so, and all its models have the same features."""
-    file = output / PLAN
-    with reading(file):
-        return file.exists() and INT8 not in (read_json(file)["features"] or "")
 
 
 def _earlier_models(output: Path) -> list[str]:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from ..formats.runs import FORMAT_VERSION, is_outdated, upgraded_plan
+from ..processing.encoder import unrounded
 from ..saving.history import RECORD, public_plan
 from ..support.errors import InputError, reading
 from ..support.files import StrPath, read_json, write_json
@@ -16,9 +17,14 @@ STAGES = ("first", "final", "shortened", "fold-*", "blind-*", "people-*")
 
 
 def check_same_plan(before: dict, now: dict, folder: Path) -> None:
-    if changes := [
-        f"{key} was {before[key]!r} and is {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
-    ]:
+    """The features may have another precision, since that follows the machine."""
+
+    def kept(key: str, value: object) -> object:
+        return unrounded(value) if key == "features" and isinstance(value, str) else value
+
+    changed = [key for key in now if key in before and kept(key, before[key]) != kept(key, now[key])]
+    if changed:
+        changes = [f"{key} was {before[key]!r} and is {now[key]!r}" for key in changed]
         raise InputError(f"Cannot resume {folder}, which holds another run: {'; '.join(changes)}.")
 
 

@@ -110,22 +110,20 @@ def test_half_precision_changes_features_by_rounding_alone(encoder, picture, mon
     hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")
 
 
-def test_int8_features_are_close_and_never_mixed_with_others_unnoticed(encoder, shapes, picture, tmp_path, monkeypatch):
+def test_int8_is_close_and_its_store_goes_on_without_it(encoder, shapes, picture, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device: False)
     monkeypatch.setattr(hf_mcan.features.extracting, "DEFAULT_ENCODER", encoder)
     exact, key = hf_mcan.ImageEncoder.from_name(encoder), Path(picture).stem
-    if not (quick := exact.at_its_quickest()).int8:
+    if not (quick := exact.at_its_quickest()).runs_in_int8:
         pytest.skip("int8 needs an x86 processor")
     [ours], [theirs] = (one.encode([one.resize(Image.open(picture))]) for one in (quick, exact))
     assert 0 < abs(ours.features - theirs.features).max() < 0.1
-    with pytest.warns(match="another precision"):
-        hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(["a"]), exact)(regions=ours, text="a")
     hf_mcan.FeatureStore.create(tmp_path / "exact", exact.identity, exact.to_dict())
     for name, identity in (("exact", exact.identity), ("new", quick.identity)):  # a store goes on as it began
         assert hf_mcan.extract(shapes / "images", tmp_path / name)[key].encoder == identity
     monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: False)  # as on a GPU
-    with pytest.raises(hf_mcan.InputError, match="holds features from .*int8"):
-        hf_mcan.extract(picture, tmp_path / "new")
+    Image.new("RGB", (9, 9)).save(tmp_path / "more.png")
+    assert len(hf_mcan.extract(tmp_path / "more.png", tmp_path / "new")) == 49 and "began in int8" in caplog.text
 
 
 def test_bf16_and_fp32_are_never_mixed_unnoticed(encoder, shapes, picture, tmp_path, monkeypatch, caplog):
@@ -140,11 +138,41 @@ def test_bf16_and_fp32_are_never_mixed_unnoticed(encoder, shapes, picture, tmp_p
     assert (features[0] != features[1]).any() and caplog.text.count("began in bf16") == 1
 
 
-def test_a_model_keeps_int8(pretrained, shapes, tmp_path):
-    settings = {"half_encoders": True, "int8_encoders": True, "final_fit": False, "question_only": False}
-    hf_mcan.train(
-        shapes / "train.csv", tmp_path, from_model=pretrained, epochs=15, learning_rate=5e-3, settings=settings
-    )
-    vqa = pipeline("vqa", model=str(tmp_path))
-    assert vqa.processor.encoder.int8 and vqa.processor.question_encoder.int8
-    assert hf_mcan.evaluate(vqa, shapes / "test.csv")["accuracy"] > 90
+def test_the_machine_that_runs_a_model_chooses_its_precision(pretrained, shapes, tmp_path, monkeypatch):
+    def as_on(has_bf16, has_int8):
+        monkeypatch.setattr(hf_mcan.processing.encoder, "has_quick_bf16", lambda device: has_bf16)
+        monkeypatch.setattr(hf_mcan.processing.encoder, "has_int8", lambda device: has_int8)
+
+    options = {"from_model": pretrained, "epochs": 15, "learning_rate": 5e-3, "resume": True}
+    options["settings"] = {"final_fit": False, "question_only": False}
+    is_x86 = hf_mcan.processing.packing.has_int8(torch.device("cpu"))
+    as_on(False, is_x86)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(hf_mcan.training.run, "guard", lambda *_: 1 / 0)
+        hf_mcan.train(shapes / "train.csv", tmp_path, **options)
+    as_on(True, False)  # the run goes on as on a GPU
+    hf_mcan.train(shapes / "train.csv", tmp_path, **options)
+    for precision, machine in {"int8" if is_x86 else "fp32": (False, is_x86), "bf16": (True, True)}.items():
+        as_on(*machine)
+        vqa = pipeline("vqa", model=str(tmp_path))
+        assert vqa.processor.encoder.precision == vqa.processor.question_encoder.precision == precision
+        assert hf_mcan.evaluate(vqa, shapes / "test.csv")["accuracy"] > 90
+
+
+def test_a_gpu_without_bf16_encodes_in_fp16_and_no_gpu_plans_cudnn_kernels(fine_tuned, shapes, tmp_path, monkeypatch):
+    encoders = hf_mcan.processing.encoder
+    monkeypatch.setenv("HF_MCAN_CACHE", str(tmp_path))
+    monkeypatch.setattr(encoders, "has_quick_bf16", lambda device: False)
+    monkeypatch.setattr(encoders, "has_int8", lambda device: False)
+    on_a_t4 = encoders.quickest_dtype(torch.device("cuda"))
+    monkeypatch.setattr(encoders, "quickest_dtype", lambda device: on_a_t4)
+    calls = set()
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def noted(query, *rest, **options):
+        calls.add((query.dtype, torch.backends.cuda.cudnn_sdp_enabled()))
+        return attend(query, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noted)
+    assert hf_mcan.evaluate(fine_tuned, shapes / "test.csv")["accuracy"] > 90
+    assert (torch.float16, False) in calls and (torch.float16, True) not in calls

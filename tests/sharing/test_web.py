@@ -154,6 +154,13 @@ def test_stalled_uploads_hold_up_nobody_and_end_quietly(url, picture, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+def test_a_connection_sends_its_reply_without_delay():
+    with servers._listener("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        connection, _ = listener.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 def test_running_out_of_memory_is_said(url, picture, monkeypatch):
     monkeypatch.setattr(hf_mcan.MCANModel, "fuse", lambda *_: bytearray(2**60))
     status, reply = post(url, {"inputs": {"image": encoded(picture), "question": "Why?"}})

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import multiprocessing
+import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -225,13 +226,39 @@ def test_a_gpus_attention_meets_few_shapes_and_never_cudnn(monkeypatch):
 @pytest.mark.parametrize(("free", "count"), [(64, 0), (200, 2), (8000, 4)])
 def test_there_are_as_many_workers_as_shared_memory_has_room_for(free, count, monkeypatch):
     monkeypatch.setattr(workers.shutil, "disk_usage", lambda _: SimpleNamespace(free=free * 2**20))
-    assert workers.worker_count(torch.device("cuda"), lambda: {"visual_feats": torch.empty(15 * 2**18)}) == count
+    monkeypatch.setattr(workers.os, "cpu_count", lambda: 16)
+    assert workers.worker_count(torch.device("cuda"), 999, lambda: {"visual_feats": torch.empty(15 * 2**18)}) == count
+
+
+@pytest.mark.parametrize(("batches", "cores", "count"), [(25, 16, 0), (999, 2, 1), (999, 1, 0)])
+def test_a_gpu_gets_no_workers_for_a_short_epoch_and_no_more_than_there_are_cores(batches, cores, count, monkeypatch):
+    monkeypatch.setattr(workers.os, "cpu_count", lambda: cores)
+    assert workers.worker_count(torch.device("cuda"), batches, lambda: {"visual_feats": torch.empty(9)}) == count
+
+
+def test_a_batch_larger_than_the_data_is_planned_for_a_gpu(task, tmp_path, monkeypatch):
+    planned = []
+
+    def as_for_a_gpu(device, *rest):
+        planned.append(workers.worker_count(torch.device("cuda"), *rest))
+        return planned[-1]
+
+    monkeypatch.setattr("hf_mcan.training.arguments.worker_count", as_for_a_gpu)
+    hf_mcan.prepare(**task | QUICK, batch_size=512).with_recipe(tmp_path)
+    assert planned == [0]
+
+
+def test_a_redirected_answer_outside_the_code_page_is_printed(task, tmp_path):
+    rows = [{"image_id": 0, "question": "which", "answer": "żółty 黄"}]
+    hf_mcan.train(rows, tmp_path / "model", features=task["features"], **QUICK)
+    command = ["-m", "hf_mcan", "ask", tmp_path / "model", "0", "which", "--features", task["features"]]
+    windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "żółty 黄" in run_python(*command, env=windows, encoding="utf-8").stdout
 
 
 def test_scoring_with_workers(trained, shapes, monkeypatch):
     expected, asked = hf_mcan.predict(trained, shapes / "train.csv"), []
-    monkeypatch.setattr(predictor, "MANY_BATCHES", 1)
-    monkeypatch.setattr(predictor, "worker_count", lambda device, first_batch: asked.append(first_batch()) or 1)
+    monkeypatch.setattr(predictor, "worker_count", lambda device, count, first_batch: asked.append(first_batch()) or 1)
     assert hf_mcan.predict(trained, shapes / "train.csv") == expected and asked
 
 
