@@ -48,6 +48,7 @@ from .processing.tokenizer import build_tokenizer
 from .questions.answers import normalize_answer
 from .questions.examples import load_examples
 from .questions.readers.layouts import Layout, register_layout
+from .sharing.downloading import download
 from .sharing.exporting import export
 from .sharing.publishing import publish
 from .sharing.storage import PackageStorage
@@ -108,6 +109,7 @@ __all__ = [
     "convert",
     "demo",
     "distill",
+    "download",
     "evaluate",
     "explain",
     "export",

@@ -333,6 +333,13 @@ def export(
 
 
 @app.command()
+def download(context: Context, model: o.Model, output: o.Output, overwrite: o.Overwrite = False) -> None:
+    """Save a model together with its encoders, for a machine that has no network."""
+    library().download(**library_keywords(context))
+    say(f"Saved in {output}")
+
+
+@app.command()
 def publish(
     context: Context,
     model: o.Model,

@@ -35,7 +35,7 @@ SkipMissing = Annotated[
     bool, Option("--skip-missing", metavar="", help="Skip missing and unreadable images.", rich_help_panel=DATA)
 ]
 Questions = Annotated[
-    list[str] | None, Option("--question", "-q", help="Ask this of every picture. It may end in [a|b]. May repeat.")
+    list[str] | None, Option("--question", "-q", help=r"Ask this of every picture. It may end in \[a|b]. May repeat.")
 ]
 Choices = Annotated[list[str] | None, Option("--choice", help="An answer to choose among. Repeat it for each.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="Give no answer that scores less than this.")]

@@ -90,3 +90,7 @@ def test_no_network_and_no_cached_encoder(shapes, tmp_path):
         and "Cannot load the encoder Salesforce/blip-vqa-base" in done.stderr
         and "Traceback" not in done.stderr
     )
+
+
+def test_the_help_shows_how_a_question_lists_its_choices(cli):
+    assert "[a|b]" in cli("predict --help")[1]

@@ -8,6 +8,11 @@ LEGEND = f"linear-gradient(90deg, {', '.join(COLOURS)})"
 OPACITY = 0.8
 BACKGROUND = (40, 170)
 CLEAR_FALL = 1.0  # of a logit; weaker evidence stays faint
+FAINTEST = 0.15  # of the greatest heat; less gets no colour
+
+
+def is_colourless(heat: np.ndarray) -> bool:
+    return bool(heat.max() <= FAINTEST * CLEAR_FALL)
 
 
 def resized(heat: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -23,5 +28,5 @@ def overlay(picture: Image.Image, heat: np.ndarray, least: float = CLEAR_FALL) -
     grey = np.interp(np.asarray(picture.convert("L")), (0, 255), BACKGROUND)[..., None]
     channels = np.array([ImageColor.getrgb(one) for one in COLOURS]).T
     colour = np.concatenate([np.interp(share, np.linspace(0, 1, len(COLOURS)), one) for one in channels], -1)
-    opacity = OPACITY * np.interp(share, (0.15, 0.6), (0, 1))
+    opacity = OPACITY * np.interp(share, (FAINTEST, 0.6), (0, 1))
     return Image.fromarray((grey + opacity * (colour - np.mean(BACKGROUND))).clip(0, 255).astype(np.uint8))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MISTAKES = 24
 HEATMAPS = 4
 CONFUSIONS = 15
+FEWEST_TO_RANK = 10  # questions of a type
 THUMBNAIL = (320, 320)
 
 
@@ -48,12 +49,12 @@ def write_report(
         cell = images[questions[row]["row"]]["image"] if images else {}
         picture = _thumbnail(cell)
         name = Path((cell or {}).get("path") or "").name
-        is_explained = bool(picture and predictor.processor.encoder and place < HEATMAPS)
-        if picture and is_explained:
+        heatmap = None
+        if picture and predictor.processor.encoder and place < HEATMAPS:
             regions = None if predictor.processor.question_encoder else questions.regions[asked["image_id"]]
             heat: Any = Explanation.of(predictor, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
-            picture = overlay(picture, heat)
-        found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "is_explained": is_explained}
+            heatmap = data_url(overlay(picture, heat), quality=75)
+        found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "heatmap": heatmap}
         where = ", ".join(filter(None, [source_rows[asked["row"]][SOURCE_ROW], name]))
         mistakes.append(asked | found | {"picture": picture and data_url(picture, quality=75), "where": where})
     template = Template(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
@@ -61,9 +62,17 @@ def write_report(
         "confusions": confusions.most_common(CONFUSIONS),
         "thresholds": threshold_texts(scores["accuracy_at_coverage"]) if len(questions) >= MIN_QUESTIONS else None,
         "legend": LEGEND,
+        "weakest_of": _weakest,
     }
     with own_file(file) as draft:
         draft.write_text(template.render(scores | extras, mistakes=mistakes, title=title), encoding="utf-8")
+
+
+def _weakest(types: dict[str, Scores]) -> str | None:
+    """The one type with the lowest accuracy, among those with enough questions to tell."""
+    accuracies = {name: one["accuracy"] for name, one in types.items() if one["questions"] >= FEWEST_TO_RANK}
+    ranked = sorted(accuracies, key=accuracies.__getitem__)
+    return ranked[0] if len(ranked) > 1 and accuracies[ranked[0]] < accuracies[ranked[1]] else None
 
 
 def _thumbnail(image: Picture | None) -> Image.Image | None:

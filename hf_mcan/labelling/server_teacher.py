@@ -20,6 +20,7 @@ RETRIES = 6
 TIMEOUT_SECONDS = 300
 ABOUT_ONE_REQUEST = (400, 413, 422)
 RENAMED = {"max_tokens": "max_completion_tokens"}
+TOO_LONG = re.compile("context (length|size|window)|token count", re.I)  # vLLM and SGLang name no parameter
 PATIENCE = 8  # questions in a row with no answer
 
 
@@ -72,6 +73,8 @@ class ServerTeacher(Teacher):
                     status = getattr(error, "status_code", None)
                     said = str(error)
                     name = next((name for name in parameters if name in said.lower()), None)
+                    if name is None and TOO_LONG.search(said):
+                        name = next((name for name in parameters if name.endswith("tokens")), None)
                     if name and status in (*ABOUT_ONE_REQUEST, 403):
                         renamed = {RENAMED[name]: parameters[name]} if name in RENAMED else {}
                         parameters = {one: value for one, value in parameters.items() if one != name} | renamed

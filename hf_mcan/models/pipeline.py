@@ -52,6 +52,7 @@ class VQAPipeline(Pipeline):
 
     def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:
         batch_size = kwargs.pop("batch_size", None) or self._batch_size or DEFAULT_BATCH_SIZE
+        kwargs.pop("num_workers", None)  # any pipeline takes it, and here a batch's pictures are encoded together
         if image is None:
             raise ModelInputError("Give an image and a question.")
         if question is None:
@@ -133,8 +134,8 @@ def _pairs(images: Iterable, questions: Iterable[str]) -> Iterable[dict]:
 
 
 def _is_many(value: object) -> bool:
-    """Whether this is a collection of inputs. Arrays are single images or regions."""
-    if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 0) > 1:
+    """Whether this is a collection of inputs. Arrays and open files are single images or regions."""
+    if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 0) > 1 or hasattr(value, "read"):
         return False
     return isinstance(value, Iterable) or (isinstance(value, Sized) and hasattr(value, "__getitem__"))
 

@@ -160,6 +160,16 @@ class FrozenEncoder:
         """The name and keywords for `from_pretrained`."""
         return (str(self._folder()), {}) if self.is_local else (self.name, {"revision": self.revision} | self._hub)
 
+    def as_local(self) -> Self:
+        """The same encoder as a folder, which is copied into any model that is saved with it."""
+        if self.is_local:
+            return self
+        where = {"revision": self.revision, "_raise_exceptions_for_missing_entries": False} | self._hub
+        with loading(self.name):
+            files = model_files(lambda name: (file := cached_file(self.name, name, **where)) and Path(file))
+        folder = files[0].parent
+        return replace(self, name=str(folder), revision=folder_digest(folder), is_local=True)
+
     def copy_to(self, target: Path) -> None:
         folder = self._folder()
         if folder.resolve() != target.resolve():

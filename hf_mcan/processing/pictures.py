@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
+import torch
 from huggingface_hub import get_session
 from PIL import ExifTags, Image, ImageOps
 from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2, TiffImageFile
@@ -39,7 +40,7 @@ PILLOWS_GREYS = {
 }
 
 
-Picture = str | os.PathLike | bytes | np.ndarray | Image.Image | dict  # a dict is a data set's undecoded image
+Picture = str | os.PathLike | bytes | BinaryIO | np.ndarray | torch.Tensor | Image.Image | dict  # as in a data set
 Reader = Callable[[BinaryIO], Image.Image]
 
 
@@ -98,7 +99,7 @@ def _scaled(values: np.ndarray, black: float, white: float) -> Image.Image:
 
 
 def read_picture(source: Picture | None, timeout: float | None = None, least_side: int | None = None) -> Image.Image:
-    """Return an upright 8-bit RGB image from a path, URL, base64 text, bytes, array or PIL image.
+    """Return an upright 8-bit RGB image from a path, URL, base64 text, bytes, open file, array or PIL image.
 
     With `least_side`, a JPEG may be decoded at a reduced size that keeps so many pixels on each side.
     """
@@ -114,10 +115,14 @@ def read_picture(source: Picture | None, timeout: float | None = None, least_sid
             source = get_session().get(source, timeout=timeout, follow_redirects=True).raise_for_status().content
         except Exception as error:  # the HTTP library, and so its errors, differ between versions of `huggingface_hub`
             raise InputError(f"Cannot download the image {name}: {error}") from error
-    if isinstance(source, np.ndarray):
-        source = Image.fromarray(source.astype(np.float32) if source.dtype.kind == "f" else source)
+    if isinstance(source, np.ndarray | torch.Tensor):
+        source = _from_array(source)
+    if isinstance(source, io.IOBase) or hasattr(source, "read"):
+        source = _content_of(cast(BinaryIO, source))
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
-        raise InputError(f"An image is a path, a URL, bytes, an array or a PIL image, not {type(source).__name__}.")
+        raise InputError(
+            f"An image is a path, a URL, bytes, a file, an array or a PIL image, not {type(source).__name__}."
+        )
     try:
         if isinstance(source, Image.Image):
             return _as_seen(in_full(source))
@@ -134,6 +139,38 @@ def read_picture(source: Picture | None, timeout: float | None = None, least_sid
         cause = "it is not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
         cause = getattr(cause, "strerror", None) or cause  # which does not repeat the name
         raise InputError(f"Cannot read the image {name}: {cause}") from error
+
+
+def _content_of(file: BinaryIO) -> bytes:
+    """From its start, so that one file can be asked about twice."""
+    if isinstance(file, io.TextIOBase):
+        raise InputError('An image file must be opened as bytes, with the mode "rb".')
+    if getattr(file, "seekable", bool)():
+        file.seek(0)
+    return file.read()
+
+
+def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
+    """If either end could be the bands, a tensor has them first and NumPy's array last."""
+    if isinstance(array, torch.Tensor):
+        values = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    else:
+        values = array
+    ends = (0, 2) if isinstance(array, torch.Tensor) else (2, 0)
+    bands = [axis for axis in ends if values.ndim == 3 and values.shape[axis] <= 4]
+    if not values.size or values.dtype.kind not in "biuf" or not (bands or values.ndim == 2):
+        raise InputError(
+            f"An array of {values.dtype} with the shape {values.shape} is not a picture. Give numbers by height and "
+            "width, with up to four bands first or last."
+        )
+    if bands:
+        values = np.moveaxis(values, bands[0], 2)
+    check_size(values.shape[1], values.shape[0])
+    if values.dtype.kind == "b":
+        values = 255 * values.astype(np.uint8)
+    if values.shape[2:] == (1,):
+        values = values.repeat(3, 2)  # so that floats go from 0 to 1, as they do in colour
+    return from_bands(values, has_alpha=values.shape[2:] in [(2,), (4,)])
 
 
 def decoded_picture(text: str) -> bytes | None:

@@ -36,7 +36,8 @@ def loading(name: str | None) -> Iterator[None]:
     except OSError as error:
         raise OSError(
             f"Cannot load the encoder {name}: it is not a model folder, not in the local cache, and could not be "
-            f"downloaded. Check its name and the network, or give its folder. ({str(error).splitlines()[0]})"
+            f"downloaded. Check its name and the network. For a machine with no network, `hf-mcan download` saves a "
+            f"model with its encoders. ({str(error).splitlines()[0]})"
         ) from error
     except (ImportError, ValueError, SafetensorError) as error:  # a library that it needs, or its files' content
         raise InputError(f"Cannot load the encoder {name}: {' '.join(str(error).split())}") from error

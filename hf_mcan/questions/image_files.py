@@ -38,6 +38,11 @@ def _name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()  # macOS keeps names decomposed
 
 
+def _as_uploaded(name: str) -> str:
+    """What Label Studio keeps of a name: underscores for its spaces, and no brackets or other signs."""
+    return re.sub(r"[^-\w.]", "", _UPLOADED.sub("", _name_key(name)).strip().replace(" ", "_"))
+
+
 def files_in(folder: Path, suffixes: set[str]) -> Iterator[Path]:
     """Files at any depth, less the hidden ones that macOS and editors leave."""
     for name in sorted(os.listdir(folder)):  # noqa: PTH208  (a million `Path`s take a third of a gigabyte)
@@ -85,6 +90,13 @@ class ImageFinder:
             index.setdefault(unpadded(name), set()).update(files)
         return index
 
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, set[Path]]:
+        index: dict[str, set[Path]] = {}
+        for name, files in self._by_name.items():
+            index.setdefault(_as_uploaded(name), set()).update(files)
+        return index
+
     def find_all(self, cells: Iterable[str]) -> dict[Any, str]:
         """Each cell's file. Two paths from another machine are two pictures, so they cannot both be one file here."""
         paths = {cell: self._find(cell) for cell in dict.fromkeys(cells)}
@@ -115,7 +127,10 @@ class ImageFinder:
         if not found and (len(windows.parts) == 1 or foreign):
             name = _name_key(windows.name)
             files = self._by_name.get(name) or self._by_number.get(unpadded(name))
-            files = files or (self._by_name.get(_UPLOADED.sub("", name)) if foreign else None)
+            if foreign and not files:
+                name = _name_key(unquote(name))
+                is_upload = _UPLOADED.match(name)
+                files = self._by_uploaded_name.get(_as_uploaded(name)) if is_upload else self._by_name.get(name)
             named = {file: _shared_folders(file, windows) for file in files or ()}
             found = {file for file, shared in named.items() if shared == max(named.values())}
         if len(found) > 1 and len({file.resolve() for file in found}) > 1:

@@ -37,15 +37,18 @@ def counts_of(examples: "Dataset") -> dict[str, int]:
 
 
 def spellings(examples: "Dataset") -> list[list[str]]:
-    """Answers that are kept apart, and differ only in number words, articles, or how their words are joined."""
+    """Answers that are kept apart, and differ only in number words, articles, joins or the order of a list."""
     answers = examples.select_columns(["answer"]).with_format("arrow")[:]["answer"].drop_null().unique().to_pylist()
-    groups: dict[str, list[str]] = {}
+    groups: dict[frozenset[str], list[str]] = {}
     for answer in dict.fromkeys(map(label_key, answers)):
-        words = re.sub(r"(?<=[^\W\d])[_-](?=[^\W\d])|^(an?|the) |!$", " ", answer).split()
-        groups.setdefault(re.sub(r"(?<=\D) | (?=\D)", "", " ".join(NUMBERS.get(one, one) for one in words)), []).append(
-            answer
-        )
+        items = frozenset(map(_bare, re.split(r";|, ", answer)))
+        groups.setdefault(items, []).append(answer)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def _bare(answer: str) -> str:
+    words = re.sub(r"(?<=[^\W\d])[_-](?=[^\W\d])|^ ?(an?|the) |!$", " ", answer).split()
+    return re.sub(r"(?<=\D) | (?=\D)", "", " ".join(NUMBERS.get(one, one) for one in words))
 
 
 def what_was_read(examples: "Dataset") -> str:

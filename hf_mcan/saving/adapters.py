@@ -5,19 +5,21 @@ this user's cache. A base on the Hub is named with its commit.
 """
 
 import hashlib
-import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, snapshot_download
+from transformers.utils import find_adapter_config_file
 
 from ..checkpoints import NAMES, pretrained
 from ..features.cache import cache_folder
+from ..processing.pretrained import HUB_OPTIONS
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, reading
-from ..support.files import read_json, sha256_of, write_json
+from ..support.files import StrPath, read_json, sha256_of, write_json
 from .origin import PROCESSOR_FILES, Origin
 
 if TYPE_CHECKING:
@@ -32,6 +34,21 @@ WEIGHTS = "model*.safetensors"
 def is_adapter(folder: Path) -> bool:
     """Whether it holds an adapter without the weights of its base."""
     return (folder / ADAPTER).is_file() and not any(folder.glob(WEIGHTS))
+
+
+def adapter_folder(source: StrPath, hub: Mapping) -> Path | None:
+    """The files of an adapter on disk or on the Hub, or None for a whole model."""
+    subfolder = hub.get("subfolder") or ""
+    options = {key: hub[key] for key in (*HUB_OPTIONS, "revision") if key in hub}
+    folder = Path(source, subfolder)
+    if not Path(source).exists():
+        with suppress(OSError, ValueError):  # loading it as a whole model will say what is wrong
+            if find_adapter_config_file(str(source), subfolder=subfolder, **options):
+                patterns = [Path(subfolder, "*").as_posix()]
+                unwanted = ["*.bin", "*.pt", "*.pth"]
+                snapshot = snapshot_download(str(source), allow_patterns=patterns, ignore_patterns=unwanted, **options)
+                folder = Path(snapshot, subfolder)
+    return folder if is_adapter(folder) else None
 
 
 def base_of(folder: Path) -> tuple[str, str | None]:
@@ -99,10 +116,20 @@ class _ConfigSaver:
         """With a config and a processor here, `transformers` leaves it to the model's class to find the base."""
         config_file = self.origin.find("config.json")
         if config_file:
-            shutil.copyfile(config_file, folder / "config.json")
+            config = read_json(config_file)
+            if not self.origin.is_local:
+                _point_to_code_of(self.origin.name, config)
+            write_json(folder / "config.json", config)
         settings = PROCESSOR_FILES[0]
         if not (folder / settings).exists() and self.origin.find(settings):
             MCANProcessor.from_pretrained(self.origin.name, **self.origin.options).save_pretrained(folder)
+
+
+def _point_to_code_of(repository: str, config: dict) -> None:
+    """So that the adapter loads without this package, by the code that its base carries."""
+    config["auto_map"] = {name: f"{repository}--{place}" for name, place in config.get("auto_map", {}).items()}
+    for task in config.get("custom_pipelines", {}).values():
+        task["impl"] = f"{repository}--{task['impl']}"
 
 
 def _local_name(folder: Path) -> str:

@@ -9,14 +9,16 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionA
 from ..checkpoints import located
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import VQAConfig
+from ..processing.pretrained import HUB_OPTIONS
 from ..processing.processor import MCANProcessor
 from ..support.errors import InputError, listing, need, reading
-from ..support.files import StrPath
-from .adapters import base_of, is_adapter
+from ..support.files import StrPath, read_json
+from .adapters import adapter_folder, base_of
 from .history import RECORD
 from .origin import PROCESSOR_FILES, RECORD_FILES
 
 PROCESSOR = "processor_config.json"
+JSON_FILES = ("config.json", PROCESSOR, "tokenizer.json", "tokenizer_config.json")
 GIVE_THE_PAIR = "Give the pair (model, processor), or to `push_to_hub`, `processor=`."
 
 # A folder or a Hub id, a pipeline, a loaded model, or a model and its processor.
@@ -26,13 +28,17 @@ GivenModel: TypeAlias = StrPath | Pipeline | VQAForAnswering | tuple[VQAForAnswe
 def load_model(model: StrPath, **hub: object) -> tuple[VQAForAnswering, MCANProcessor]:
     name = located(model)
     path = Path(name)
-    if is_adapter(path):
-        return _load_adapted(path, **hub)
+    adapter = adapter_folder(name, hub)
+    if adapter:
+        return _load_adapted(adapter, **{key: value for key, value in hub.items() if key in HUB_OPTIONS})
     if path.exists() and not (path / "config.json").is_file():
         unfinished = " Its training has not finished; go on with --resume." if (path / "checkpoints").is_dir() else ""
         raise InputError(f"{name} is not a saved model: it has no config.json.{unfinished}")
     if not path.exists() and (path.is_absolute() or len(path.parts) != 2 or name.startswith(".")):
         raise InputError(f"There is no model folder {name}. A model on the Hub is OWNER/NAME, and ours is mcan-base.")
+    for file in (path / one for one in JSON_FILES if (path / one).is_file()):
+        with reading(file):  # `transformers` would not say which one is damaged
+            read_json(file)
     with reading(f"the model {name}"):
         kind = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type")
         if kind and kind not in CONFIG_MAPPING:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..answering.explanation import Explanation
-from ..answering.overlay import LEGEND, overlay
+from ..answering.overlay import LEGEND, is_colourless, overlay
 from ..support.devices import within_memory
 from ..support.errors import USER_ERRORS, InputError, listing
 from ..support.jpeg import data_url
@@ -78,5 +78,6 @@ def _shown(explanation: Explanation) -> dict[str, Any]:
         for name, level in explanation.levels.items()
         if level.heat is not None
     ]
-    evidence = {"heatmap": data_url(overlay(picture, heat)), "words": explanation.word_evidence}
+    evidence: dict = {"heatmap": data_url(overlay(picture, heat)), "words": explanation.word_evidence}
+    evidence["is_colourless"] = is_colourless(heat)
     return {"answers": explanation.answers, "picture": data_url(picture), "levels": levels} | evidence

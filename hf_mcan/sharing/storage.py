@@ -6,7 +6,7 @@ from ..formats.models import UNUSED_WEIGHTS, upgrade_model
 from ..models.answer_head import VQAForAnswering
 from ..models.modeling_vqa import Storage
 from ..processing.processor import MCANProcessor
-from ..saving.adapters import base_of, is_adapter, name_base_when_saved
+from ..saving.adapters import adapter_folder, base_of, name_base_when_saved
 from ..saving.origin import Origin
 from .publishing import upload
 
@@ -16,10 +16,8 @@ class PackageStorage(Storage):
 
     def before_loading(self, source: str | Path | None, keywords: dict) -> tuple[str | Path | None, dict]:
         """For an adapter's folder, give the arguments that load its base and then the adapter."""
-        if source is None:
-            return source, keywords
-        folder = Path(source, keywords.get("subfolder") or "")
-        if not is_adapter(folder):
+        folder = source and adapter_folder(source, keywords)
+        if not folder:
             return source, keywords
         base, revision = base_of(folder)
         adapter_keywords = (keywords.get("adapter_kwargs") or {}) | {"_adapter_model_path": str(folder)}

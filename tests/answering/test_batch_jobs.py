@@ -122,3 +122,12 @@ def test_the_pipeline_reads_an_endless_generator_only_as_far_as_it_must(trained,
     taken = count()
     answers = pipeline("vqa", model=str(trained))((picture for _ in taken), QUESTION, top_k=1, batch_size=4)
     assert [best["answer"] for [best] in islice(answers, 5)] == ["red"] * 5 and next(taken) == 8
+
+
+def test_a_job_that_was_killed_once_its_table_was_in_place_can_run_again(trained, shapes, tmp_path):
+    killed = "import os; replace = os.replace\n"
+    killed += "os.replace = lambda old, new: (replace(old, new), str(new).endswith('/answers.csv') and os._exit(9))\n"
+    killed += "from hf_mcan_cli.app import main; main()"
+    command = ["predict", trained, shapes / "test.csv", "--output", tmp_path / "answers.csv"]
+    assert run_python("-c", killed, *command, check=False).returncode == 9
+    assert len(hf_mcan.predict(trained, shapes / "test.csv", tmp_path / "answers.csv", scores=True)) == 24

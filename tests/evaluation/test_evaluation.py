@@ -234,15 +234,17 @@ def test_the_interval_widens_where_a_pictures_questions_stand_or_fall_together(t
 
 
 def test_the_report_marks_the_weakest_type_and_tells_thresholds_apart(trained, table, browser, tmp_path):
-    rows = [
-        {"answer": answer, "answer_type": kind} for answer, kind in (("red", "recognition"), ("tan", "abnormalities"))
-    ]
+    kinds = [("red", "recognition"), ("tan", "abnormalities")] * 10 + [("tan", "rare"), ("tan", "rarer")]
+    rows = [{"answer": answer, "answer_type": kind} for answer, kind in kinds]
     hf_mcan.evaluate(trained, table(*rows), report=(report := tmp_path / "report.html"))
     with browser(report.as_uri(), 390) as page:
-        assert page.locator(".weakest td").first.inner_text() == "abnormalities (weakest)"
-        assert re.fullmatch(r"Accuracy: 50.0% on 2 questions, for model on \w+\.\w+", page.locator("h1").inner_text())
+        assert page.locator(".weakest td:first-child").all_inner_texts() == ["abnormalities (weakest)"]
+        assert page.locator("figure").first.locator("img").count() == 2  # in colour, and under its heatmap
+        assert re.fullmatch(r"Accuracy: 45.5% on 22 questions, for model on \w+\.\w+", page.locator("h1").inner_text())
         assert re.search(
-            r"evidence for its answer.*\w+\.\w+, row \d, test-red-0.png", page.locator("figure").inner_text(), re.S
+            r"evidence for its answer.*\w+\.\w+, row \d, test-red-0.png",
+            page.locator("figure").first.inner_text(),
+            re.S,
         )
         assert (
             page.get_by_text("no threshold can be chosen").is_visible()

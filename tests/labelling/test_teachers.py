@@ -184,3 +184,16 @@ def test_a_chat_model_in_half_precision_keeps_its_rotary_frequencies(llava, monk
     monkeypatch.setattr(local_teachers, "has_quick_bf16", lambda device: True)
     model = local_teachers.ChatTeacher(llava, torch.device("cpu")).model
     assert (model.dtype, model.model.language_model.rotary_emb.inv_freq.dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 8192 tokens. However, you requested 8800 tokens.",
+        "Requested token count exceeds the model's maximum context length of 8192 tokens.",
+    ],
+)
+def test_a_server_with_a_short_context_is_asked_for_no_length(server, message, shapes, tmp_path):
+    server.reply = lambda request: refused(message) if any("tokens" in name for name in request) else said("Red")
+    assert label_all(server, shapes, tmp_path / "a.csv") == {"rows": 48, "unanswered": 0}
+    assert len(server.requests) == 48 + 2

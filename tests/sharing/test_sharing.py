@@ -195,3 +195,60 @@ print(json.dumps(logits))
         json.loads(run_python("-c", without("hf_mcan") + code, *expected, cwd=tmp_path, env=environment).stdout)
         == expected
     )
+
+
+ADAPT = """
+import sys, hf_mcan, huggingface_hub, peft, torch, transformers
+model, folder, token = sys.argv[1:]
+hf_mcan.publish(model, "team/base", token=token)
+lora = peft.LoraConfig(target_modules=["fc1"], init_lora_weights=False, lora_alpha=800)
+base = transformers.AutoModelForVisualQuestionAnswering.from_pretrained("team/base")
+peft.get_peft_model(base, lora).save_pretrained(folder)
+hub = huggingface_hub.HfApi(token=token)
+hub.create_repo("team/adapter")
+hub.upload_folder(repo_id="team/adapter", folder_path=folder)
+"""
+ASK = """
+import sys, transformers
+for name in ("team/base", "team/adapter"):
+    vqa = transformers.pipeline("mcan-vqa", model=name, trust_remote_code=True)
+    print(vqa(sys.argv[1], "What colour is it?", candidate_labels=["red", "blue"])[1]["score"])
+"""
+
+
+def test_an_adapter_loads_by_its_hub_id_with_and_without_the_package(trained, picture, tmp_path):
+    by_command = (
+        'print(hf_mcan.ask("team/adapter", sys.argv[1], "What colour is it?", choices=["red", "blue"])[1]["score"])'
+    )
+    with running_hub(tmp_path / "home") as (_, environment):
+        run_python("-c", ADAPT, trained, tmp_path / "adapter", TOKEN, env=environment)
+        programs = [f"import hf_mcan\n{ASK}{by_command}", without("hf_mcan") + ASK]
+        said = [run_python("-c", one, picture, env=environment, cwd=tmp_path).stdout for one in programs]
+    (base, *adapted), (_, bare) = (list(map(float, one.split())) for one in said)
+    assert [*adapted, bare] == pytest.approx([bare] * 3, rel=1e-3) and base != pytest.approx(bare, rel=1e-2)
+
+
+def test_a_downloaded_model_answers_and_trains_with_no_network(blip, shapes, picture, tmp_path):
+    online = """if True:
+        import sys, hf_mcan, huggingface_hub
+        blip, table, token = sys.argv[1:]
+        hub = huggingface_hub.HfApi(token=token)
+        hub.create_repo("team/blip")
+        hub.upload_folder(repo_id="team/blip", folder_path=blip)
+        settings = {"hidden_size": 16, "holdout": 0}
+        hf_mcan.train(table, "model", encoder="team/blip", text_encoder="team/blip", epochs=1, settings=settings)
+        hf_mcan.download("model", "whole")
+        print(hf_mcan.predict("model", table, scores=True)[0]["score"])
+    """
+    offline = """if True:
+        import sys, hf_mcan, pytest
+        with pytest.raises((OSError, ValueError), match="hf-mcan download"):
+            hf_mcan.predict("model", sys.argv[1])
+        hf_mcan.train(sys.argv[1], "tuned", from_model="whole", epochs=1, settings={"holdout": 0})
+        print(hf_mcan.predict("whole", sys.argv[1], scores=True)[0]["score"])
+    """
+    with running_hub(tmp_path / "home") as (_, environment):
+        expected = run_python("-c", online, blip, shapes / "test.csv", TOKEN, env=environment, cwd=tmp_path).stdout
+    shutil.rmtree(tmp_path / "home")
+    said = run_python("-c", offline, shapes / "test.csv", env=environment | {"HF_HUB_OFFLINE": "1"}, cwd=tmp_path)
+    assert float(said.stdout) == pytest.approx(float(expected), abs=1e-2)

@@ -96,8 +96,10 @@ def test_choices_and_evidence_on_a_dark_phone_with_a_tall_picture(url, browser, 
         page.emulate_media(color_scheme="dark")
         page.set_viewport_size({"width": 390, "height": 660})
         page.get_by_label("Picture", exact=True).set_input_files(tall)
-        page.get_by_label("Choices").fill("Blue | Red")
-        page.get_by_role("button", name="What colour is it?").click()
+        page.get_by_label("Choices").fill("Blue, Red")
+        page.get_by_label("Question").fill("What colour is it?")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("#scale")).to_contain_text("sum to 1")
         expect(page.locator("#answers span")).to_have_text(["Red", "Blue"])
         expect(page.locator("#legend")).to_be_visible()
         for shown in (page.locator("#answers li").first, page.locator("#picture")):
@@ -112,6 +114,34 @@ def test_choices_and_evidence_on_a_dark_phone_with_a_tall_picture(url, browser, 
         expect(page.locator("#words span")).to_have_count(3)
         first, second = (page.locator("#words span").nth(n).bounding_box()["x"] for n in (0, 1))
         assert first > second
+
+
+PASTE_FROM_AN_OFFICE_PROGRAM = """field => {
+    const clipboardData = new DataTransfer();
+    clipboardData.setData("text/plain", "Is it red?");
+    clipboardData.items.add(new File(["x"], "image.png", {type: "image/png"}));
+    field.dispatchEvent(new ClipboardEvent("paste", {bubbles: true, clipboardData}));
+}"""
+
+
+def test_the_page_keeps_a_visitors_picture_and_explains_what_it_shows(url, browser, monkeypatch):
+    monkeypatch.setattr("hf_mcan.answering.overlay.CLEAR_FALL", 1e9)
+    with browser(url, 360) as page:
+        page.set_viewport_size({"width": 360, "height": 480})
+        page.get_by_alt_text("Example 1").click()
+        shown = page.locator("#picture").get_attribute("src")
+        page.get_by_label("Question").evaluate(PASTE_FROM_AN_OFFICE_PROGRAM)
+        page.get_by_label("Question").fill("What colour is it?")
+        expect(page.locator("#status")).to_contain_text("Press Ask")
+        page.get_by_label("Choices").fill("red blue")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("#error")).to_contain_text("at least two choices")
+        expect(page.locator("#picture")).to_have_attribute("src", shown)
+
+        page.get_by_role("button", name="Is it red?").click()
+        expect(page.get_by_label("Choices")).to_have_value("")
+        expect(page.locator("#caption")).to_contain_text("No place is coloured")
+        expect(page.locator("#answers li").first).to_be_in_viewport(ratio=0.9)
 
 
 def test_the_page_says_why_there_is_no_answer(url, browser, tmp_path):

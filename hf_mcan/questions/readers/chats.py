@@ -57,7 +57,9 @@ def turns(records: Records, columns: Columns, source: str) -> Records:
         has_own = "question" in roles and not messages_in(record[roles["question"]])
         chats = {} if has_own or not isinstance(record, dict) else {name: messages_in(record[name]) for name in record}
         if not any(chats.values()):
-            broken = [name for name in chats if name_key(name) in CHAT_NAMES]
+            broken = [
+                name for name in chats if name_key(name) in CHAT_NAMES and not _has_questions(record[name], columns)
+            ]
             if broken:
                 raise ValueError(
                     f'row {row}: {broken[0]} is not a chat, such as [{{"role": "user", "content": "Why?"}}]. Correct '
@@ -81,6 +83,12 @@ def turns(records: Records, columns: Columns, source: str) -> Records:
         raise InputError(f"No conversation in {source} has a picture. If a column has them, pass --column image=NAME.")
     if text_only:
         logger.warning(f"Leaving out {text_only:,} conversations that have no picture.")
+
+
+def _has_questions(cell: object, columns: Columns) -> bool:
+    """Whether it is a list of plain records, which is read as any other such list."""
+    first = cell[0] if isinstance(cell, list) and cell else None
+    return isinstance(first, dict) and "question" in columns.match(first)
 
 
 def _pairs(row: int, messages: list[tuple[str, dict]], has_answer: bool) -> tuple[list[dict], list]:

@@ -13,6 +13,9 @@ from .streams import is_stream, whole
 if TYPE_CHECKING:
     from datasets import Dataset
 
+# A zip file on this machine or on the Hub, or a file on the Hub. No other address in a data set is fetched.
+_PACKED = re.compile(r"zip://[^:]+::(hf://|[A-Za-z]:[\\/](?!/))?[^:]+|hf://[^:]+")
+
 
 def open_parquet(source: Source) -> "Dataset":
     from datasets import Dataset
@@ -56,7 +59,7 @@ def read_data_set(dataset: "Dataset", source: Source) -> Records:
     is_embedded = image in types and not types[image].startswith(("list", "large_list"))
     if is_embedded:
         pictures = dataset.cast_column(image, Image()).select_columns([image])  # the other order can lose the rows
-        source.pictures = pictures if image == "image" else pictures.rename_column(image, "image")
+        source.pictures = _unpacked(pictures if image == "image" else pictures.rename_column(image, "image"))
     kept = [
         name for name in types if name == image and not is_embedded or re.search(r"\b(role|from|user): ", types[name])
     ]
@@ -69,6 +72,25 @@ def read_data_set(dataset: "Dataset", source: Source) -> Records:
         return row + 1, record | {image: Embedded(row)} if is_embedded else record
 
     return starmap(as_record, enumerate(text))
+
+
+def _unpacked(pictures: "Dataset") -> "Dataset":
+    """With the bytes of each picture that `datasets` has left inside an archive or on the Hub."""
+    import fsspec
+    from datasets import Image
+
+    paths = (path for chunk in pictures.data.column("image").chunks for path in chunk.field("path").to_pylist())
+    if not any(path and _PACKED.fullmatch(path) for path in paths):
+        return pictures
+
+    def embedded(cell: dict | None) -> dict:
+        if not cell or cell["bytes"] or not _PACKED.fullmatch(cell["path"] or ""):
+            return {"image": cell}
+        with fsspec.open(cell["path"]) as file:
+            return {"image": {"bytes": file.read(), "path": cell["path"].partition("::")[0].rpartition("/")[2]}}
+
+    undecoded = pictures.cast_column("image", Image(decode=False))
+    return undecoded.map(embedded, input_columns="image", writer_batch_size=64).cast_column("image", Image())
 
 
 def _leave_undecoded(kind: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL.Image import Image
+from torch import Tensor
 
 from ...processing.pictures import read_picture
 from ...support.errors import InputError
@@ -37,12 +38,12 @@ def _plain(cell: Any, files: dict[int, bytes]) -> Any:
     """As a file's reader would give it. `files` holds each picture's bytes, which its questions share."""
     if isinstance(cell, Mapping):
         return {name: _plain(one, files) for name, one in cell.items()}
-    if isinstance(cell, Image) or (isinstance(cell, np.ndarray) and cell.ndim > 1):
+    if isinstance(cell, Image | io.IOBase) or (isinstance(cell, np.ndarray | Tensor) and cell.ndim > 1):
         if id(cell) not in files:
             read_picture(cell).save(file := io.BytesIO(), "PNG", compress_level=1)
             files[id(cell)] = file.getvalue()
         return files[id(cell)]
-    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic | Tensor) else cell
     if isinstance(cell, list | tuple):
         return [_plain(one, files) for one in cell]
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell

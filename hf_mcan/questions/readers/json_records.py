@@ -72,7 +72,54 @@ def is_vqa(content: dict) -> bool:
 def vqa(content: dict) -> Iterator[dict]:
     """Also OK-VQA and CLEVR. The papers train on `train2014` and `val2014` together, so only a test set is marked."""
     split = {"split": content["data_subtype"]} if "test" in str(content.get("data_subtype")) else {}
-    return (record | split for record in content["questions"])
+    return (record | split for record in content["questions"] if _is_active(record))
+
+
+def _is_active(record: dict) -> bool:
+    """RSVQA keeps a stub of each record that belongs to another split."""
+    return record.get("active") is not False
+
+
+def _by_id(group: list | dict) -> list[dict]:
+    """COCO's lists of records, which others write as objects by id. A picture may be just its file's name."""
+    if isinstance(group, list):
+        return group
+    return [{"id": key} | (one if isinstance(one, dict) else {"file_name": one}) for key, one in group.items()]
+
+
+def is_coco(content: dict, columns: Columns) -> bool:
+    if not all(isinstance(content.get(name), list | dict) for name in ("images", "annotations")):
+        return False
+    return any(isinstance(one, dict) and "question" in columns.match(one) for one in _by_id(content["annotations"])[:1])
+
+
+def coco(content: dict, columns: Columns) -> Iterator[dict]:
+    """Each annotation is a question, and names its picture by an id in `images`."""
+    files = {one["id"]: one[columns.match(one).get("image", ["id"])[0]] for one in _by_id(content["images"])}
+    for record in _by_id(content["annotations"]):
+        if record.get("image_id") not in files:
+            raise ValueError(f"the annotation {record.get('id')} has an image_id that is not among its images.")
+        yield {"image": files[record["image_id"]]} | record
+
+
+def _lists_of_records(content: dict) -> list[str]:
+    return [key for key, one in content.items() if isinstance(one, list) and one and isinstance(one[0], dict)]
+
+
+def is_wrapped(content: dict, columns: Columns) -> bool:
+    """One list of records that name their pictures, beside keys such as `version` that only describe the file."""
+    lists = _lists_of_records(content)
+    if len(lists) != 1 or len(content) == 1 or "annotations" in content:
+        return False
+    others = {key: one for key, one in content.items() if key not in lists}
+    described = [others, *(one for one in others.values() if isinstance(one, dict))]
+    if any(columns.match(one).keys() & {"question", "image", "image_id"} for one in described):
+        return False
+    return bool(columns.match(content[lists[0]][0]).keys() & {"image", "image_id"})
+
+
+def wrapped(content: dict, columns: Columns) -> list[dict]:
+    return content[_lists_of_records(content)[0]]
 
 
 def is_gqa(content: dict) -> bool:
@@ -139,9 +186,11 @@ def read_annotations(files: list[Path], encoding: str | None) -> dict[tuple[str,
     for file in files:
         with reading(file):
             content = json.loads(read_text(file, encoding), **_AS_TEXT)
-            if isinstance(content, dict) and "annotations" not in content:
-                raise InputError(f"{file} has no 'annotations'; its keys are {listing(content)}.")
-            for record in content["annotations"] if isinstance(content, dict) else content:
+            if isinstance(content, dict):
+                if not content.keys() & {"annotations", "answers"}:
+                    raise InputError(f"{file} has no 'annotations' or 'answers'; its keys are {listing(content)}.")
+                content = content.get("annotations", content.get("answers"))
+            for record in filter(_is_active, content):
                 key = record["question_id"], record.get("image_id")
                 if annotations.setdefault(key, record) != record:
                     raise InputError(f"{file}: question {key[0]} is annotated twice, differently.")

@@ -99,6 +99,8 @@ LAYOUTS: dict[str, Layout] = {
     "vqa": _benchmark(dict, json_records.is_vqa, json_records.vqa),
     "gqa": _benchmark(dict, json_records.is_gqa, json_records.gqa),
     "data": _benchmark(dict, lambda content: isinstance(content.get("data"), list), json_records.under_data),
+    "coco": _json(dict, json_records.is_coco, json_records.coco),
+    "wrapped": _json(dict, json_records.is_wrapped, json_records.wrapped),
     "keyed": _json(dict, lambda content, _: json_records.is_keyed(content), json_records.keyed),
     "one-record": _benchmark(dict, json_records.is_one_record, lambda content: [content]),
     "parquet": _data_set(_ends_in(".parquet"), open_parquet),
