@@ -3,13 +3,13 @@
 import io
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from ...processing.pictures import read_picture
+from ...processing.pictures import Picture, read_picture
 from ...support.errors import InputError
 from .data_sets import read_data_set
 from .json_records import by_columns
@@ -40,7 +40,7 @@ def _plain(cell: Any, files: dict[int, bytes]) -> Any:
         return {name: _plain(one, files) for name, one in cell.items()}
     if isinstance(cell, Image | io.IOBase) or (isinstance(cell, np.ndarray | Tensor) and cell.ndim > 1):
         if id(cell) not in files:
-            read_picture(cell).save(file := io.BytesIO(), "PNG", compress_level=1)
+            read_picture(cast(Picture, cell)).save(file := io.BytesIO(), "PNG", compress_level=1)
             files[id(cell)] = file.getvalue()
         return files[id(cell)]
     cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic | Tensor) else cell
