@@ -29,7 +29,10 @@ TINY_TRANSFORMER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_laye
 # Every registered family, and the variants that take other code paths.
 VARIANTS = {name: (name, {}) for name in hf_mcan.FAMILIES} | {
     "mcan-deep-boxes": ("mcan", {"num_hidden_layers": 2, "use_boxes": True, "box_dim": 6, "num_glimpses": 2}),
-    "mcan-id-ga": ("mcan", {"layer": "id-ga", "question_encoder": "positions", "word_shortcut": True}),
+    "mcan-id-ga": (
+        "mcan",
+        {"layer": "id-ga", "question_encoder": "positions", "word_shortcut": True, "bilinear_size": 8},
+    ),
     "mcan-stacking": ("mcan", {"layer": "sa-ga", "cascade": "stacking", "num_hidden_layers": 2}),
     "mcan-pretrained": (
         "mcan",

@@ -22,6 +22,8 @@ class MCANConfig(VQAConfig):
         use_boxes, box_dim: Append a `box_dim`-wide projection of each box's corners and area to its region.
         word_shortcut: Also add the attended mean of the word vectors themselves to the fused vector. It is not in the
             paper. It keeps what a narrow network would lose of a wide question encoder's states.
+        bilinear_size: Also add the bilinear pooling, of this rank, of the mean word and the mean region. It is not in
+            the paper either. With it, fine-tuning quickly learns answers that depend on both at once.
     """
 
     model_type = "mcan"
@@ -40,6 +42,7 @@ class MCANConfig(VQAConfig):
     box_dim: int = 2048
     dropout: float | int = 0.1
     word_shortcut: bool = False
+    bilinear_size: int | None = None
 
     def __post_init__(self, **kwargs: object) -> None:
         if self.intermediate_size is None:

@@ -97,6 +97,10 @@ class Rows:
         padded = rows.reshape(batch, items, rows.shape[-1])
         return padded * self.mask[..., None] if self.keeps_padding else padded
 
+    def mean(self, rows: Tensor) -> Tensor:
+        """Over each example's real items: (rows, width) to (batch, width)."""
+        return (self.pad(rows) / self.mask.sum(1)[:, None, None]).sum(1)
+
     def bucketed(self) -> "Rows":
         """The same rows, in a batch of a rounder size."""
         is_free = self.keeps_padding or self.mask.device.type not in BUCKETS

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import GradientCheckpointingLayer
 
 from .answer_head import VQAForAnswering
@@ -11,6 +12,8 @@ from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfA
 from .configuration_mcan import MCANConfig
 from .layers import LSTM, MLP, AttentionPool, Dropout, Rows, SampleLayerNorm
 from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
+
+BILINEAR_DROPOUT = 0.2
 
 
 class AddAndNorm(SampleLayerNorm):
@@ -73,6 +76,36 @@ class Reduction(nn.Module):
         return self.merge(glimpses.flatten(1)), weights
 
 
+class ZeroLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class BilinearPooling(nn.Module):
+    """Low-rank bilinear pooling (Kim et al. 2017) of the mean word and the mean region. It starts by giving zeros."""
+
+    def __init__(self, config: MCANConfig, output_size: int) -> None:
+        super().__init__()
+        assert config.bilinear_size is not None
+        self.question_proj = nn.Linear(config.word_dim, config.bilinear_size)
+        self.image_proj = nn.Linear(config.visual_feat_dim, config.bilinear_size)
+        self.merge = ZeroLinear(config.bilinear_size, output_size)
+        self.dropout = Dropout(BILINEAR_DROPOUT)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        question = _normalized(inputs.words.mean(inputs.words.pack(inputs.word_vectors)))  # (batch, word_dim)
+        image = _normalized(inputs.regions.mean(inputs.features))  # (images, visual_feat_dim)
+        if inputs.image_index is not None:
+            image = image[inputs.image_index]
+        product = self.question_proj(question).relu() * self.image_proj(self.dropout(image)).relu()
+        return self.merge(self.dropout(_normalized(product)))
+
+
+def _normalized(vectors: Tensor) -> Tensor:
+    return F.layer_norm(vectors, vectors.shape[-1:])
+
+
 class MCANModel(VQAModel):
     config_class = MCANConfig
     layer_class: ClassVar[type[MCANLayer]] = MCANLayer
@@ -99,6 +132,7 @@ class MCANModel(VQAModel):
         self.visual_pool = Reduction(config, self.output_size)
         if config.word_shortcut:
             self.shortcut = nn.Linear(config.word_dim, self.output_size)
+        self.bilinear = BilinearPooling(config, self.output_size) if config.bilinear_size else None
         self.fusion_norm = SampleLayerNorm(self.output_size)
         self.post_init()
 
@@ -133,8 +167,11 @@ class MCANModel(VQAModel):
         image, visual_weights = self.visual_pool(visual_states, regions)
         if self.config.word_shortcut:
             question = question + self.shortcut((text_weights.mean(1, keepdim=True) @ inputs.word_vectors)[:, 0])
+        fused = question + image
+        if self.bilinear is not None:
+            fused = fused + self.bilinear(inputs)
         maps = (tuple(m for m in kind if m is not None) or None for kind in (text_maps, visual_maps, cross_maps))
-        return VQAModelOutput(self.fusion_norm(question + image), text_weights, visual_weights, *maps)
+        return VQAModelOutput(self.fusion_norm(fused), text_weights, visual_weights, *maps)
 
     def residual_outputs(self) -> list[nn.Module]:
         layers = [*self.text_layers.named_modules(), *self.visual_layers.named_modules()]

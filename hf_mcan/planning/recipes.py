@@ -22,7 +22,7 @@ PAPER = "paper"
 EXAMPLES_SEEN = 72_000  # in a small-data run from random weights
 FEWEST_EPOCHS = 5
 MOST_EPOCHS = 40
-TUNING_EXAMPLES = 100_000
+TUNING_EXAMPLES = 60_000
 FEWEST_TUNING_EPOCHS = 3
 MOST_TUNING_EPOCHS = 20
 FEWEST_TUNING_STEPS = 50
@@ -163,7 +163,7 @@ def fine_tuning_settings(recipe: Recipe, model: VQAForAnswering, questions: int)
     """The small-data recipe's changes for a model that has been trained. docs/results.md has what each is worth."""
     fewest_epochs = math.ceil(FEWEST_TUNING_STEPS / max(questions // recipe.batch_size, 1))
     epochs = min(max(round(TUNING_EXAMPLES / questions), FEWEST_TUNING_EPOCHS), MOST_TUNING_EPOCHS)
-    rates = {"learning_rate": 2e-3, "residual_rate": 1}
+    rates = {"learning_rate": 1e-3, "residual_rate": 1}
     if not model.config.text_rows:
         rates = small_data_rates(recipe.model, {"hidden_size": model.model.output_size} | vars(model.config))
     # The blend takes back what is overfitted, so the fit need not stop early.

@@ -1,5 +1,6 @@
 """`distill`: pretrains an MCAN to give a teacher's scores from the teacher's own word states, without its decoder."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,7 @@ from ..features.answer_scores import answer_scores, score_key
 from ..features.cache import digest_of, file_digest
 from ..features.joining import QuestionReader, Questions, encoded
 from ..features.store import ArrayStore
+from ..models.answer_head import VQAForAnswering
 from ..models.answers import AnswerRows
 from ..models.configuration_mcan import MCANConfig
 from ..models.modeling_mcan import MCANForVisualQuestionAnswering
@@ -135,6 +137,7 @@ def distill(
         student = _student(recipe, listed, questions, encoder, reader)
         student.model.to(device)
         log = _train(student, unlisted, recipe, questions, targets, folder.checkpoints / "final", seed)
+        student.model = with_bilinear_pooling(student.model).to(device)
         student.model.half().float()  # as it is saved
 
         history = _history(student, scorer, questions, scored, folder.plan)
@@ -211,6 +214,13 @@ def _student(
     model.classifier.bias.zero_()
     standardize(model, sample_regions(questions))
     return Predictor(model, processor)
+
+
+def with_bilinear_pooling(model: VQAForAnswering) -> VQAForAnswering:
+    """It changes no output until it is fine-tuned."""
+    config = copy.deepcopy(model.config)
+    config.bilinear_size = config.bilinear_size or 2 * config.hidden_size
+    return type(model).starting_from(model, config)[0]
 
 
 def scores_of(scores: ArrayStore, examples: Sequence[Example]) -> np.ndarray:

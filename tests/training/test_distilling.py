@@ -85,3 +85,8 @@ def test_a_picture_is_asked_its_own_questions_and_those_of_like_pictures():
     rows += [(str(n), f"Where is bus {n}?", "here") for n in range(3, 40)]
     asked = QuestionPool(*zip(*rows, strict=True)).questions_for("1", count=6)
     assert [text.rstrip("?") for text in asked[:2]] == ["Is the zebra awake", "How many zebra stripes"]
+
+
+def test_the_bilinear_pooling_is_idle_until_it_is_fine_tuned(pretrained, fine_tuned):
+    folders = pretrained, hf_mcan.pretrained("mcan-base"), fine_tuned
+    assert [bool(weights_of(one)["model.bilinear.merge.weight"].any()) for one in folders] == [False, False, True]
