@@ -90,7 +90,7 @@ def publish_tables(work):
                 before = mean(start, "accuracy" if labels == "all" else "on_test_of_few")
                 figures = [before, with_each(runs), mean(runs, "calibration_error"), mean(runs, "tuned_share")]
                 tuned.append([title, labels, *figures])
-        if finished(work, name, "all", "best"):
+        if any(finished(work, name, "all", preset) for preset in PRESETS if preset != DEFAULT_PRESET):
             presets.append([title, *(with_each(finished(work, name, "all", preset)) for preset in PRESETS)])
     tables = {
         "pretrained": (["Data", "mcan-base", "BLIP-VQA", "Calibration error"], pretrained),

@@ -51,7 +51,7 @@ def blip_asker(careful=False):
     if careful:
         ours = Grounder.from_name(PEER).at_its_quickest()
         processor.image_processor.size = {"height": ours.image_size, "width": ours.image_size}
-        with_packed_weights(blip.to(ours.dtype), ours.int8)
+        with_packed_weights(blip.to(ours.dtype), ours.runs_in_int8)
     text = blip.config.text_config
 
     @torch.inference_mode()

@@ -1,13 +1,15 @@
-"""What `make gpu-check` runs: on a CUDA device, or else on the CPU. It needs neither `datasets` nor the Hub."""
+"""What `make gpu-check` runs: on a CUDA device, or else on the CPU. It needs no Hub, and only one test needs `datasets`."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ANSWERS, VARIANTS, WIDTH, make_encoder, random_batch, tiny_model, tiny_processor
+from helpers import ANSWERS, ROOT, VARIANTS, WIDTH, make_encoder, random_batch, tiny_model, tiny_processor
 from torch.testing import assert_close
+from transformers import Trainer, pipeline
 
+import hf_mcan
 from hf_mcan import Regions
 from hf_mcan.answering.predictor import Predictor
 from hf_mcan.evaluation.summary import Outcome
@@ -16,6 +18,8 @@ from hf_mcan.planning.recipes import choose_recipe
 from hf_mcan.training.trainer import train_with_recipe
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEFAULT = ROOT / "tests" / "fixtures" / "format-6" / "default"
+OLD = ROOT / "tests" / "fixtures" / "format-1" / "trained"
 
 
 def on_gpu(batch):
@@ -59,3 +63,21 @@ def test_training_learns_on_the_device(compile, tmp_path):
         seed=0,
     )
     assert predictor.model.device.type == DEVICE and Outcome.of(predictor, questions).scores.mean() > 0.9
+
+
+def test_the_default_model_answers_on_the_device_as_on_the_cpu():
+    asked = str(OLD / "images" / "0.png"), ["What colour is it?", "Is it red?"]
+    [expected, answers] = (pipeline("vqa", model=str(DEFAULT), device=one)(*asked, top_k=1) for one in ("cpu", DEVICE))
+    assert [best for [best] in answers] == [pytest.approx(best, abs=1e-2) for [best] in expected]
+
+
+def test_the_default_model_is_fine_tuned_on_the_device(tmp_path):
+    pytest.importorskip("datasets")
+    rows = [{"image": OLD / "images" / f"{n}.png", "question": "Is it pink?", "answer": "very"} for n in range(4)]
+    parts = hf_mcan.prepare(rows, from_model=DEFAULT, device=DEVICE)
+    Trainer(**parts.with_recipe(tmp_path / "own", save_strategy="no")).train()
+    parts.mix()
+    hf_mcan.train(rows, tmp_path / "model", from_model=DEFAULT, device=DEVICE)
+    assert parts["model"].device.type == DEVICE
+    for model in (tmp_path / "model", (parts["model"], parts["processing_class"])):
+        assert hf_mcan.evaluate(model, rows, device=DEVICE)["accuracy"] == 100
