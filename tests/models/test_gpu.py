@@ -1,4 +1,4 @@
-"""What `make gpu-check` runs: on a CUDA device, or else on the CPU. It needs no Hub, and only one test needs `datasets`."""
+"""What `make gpu-check` runs: on a CUDA device, or else on the CPU. It needs no network."""
 
 from dataclasses import replace
 
