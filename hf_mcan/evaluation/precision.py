@@ -1,13 +1,14 @@
 """Thresholds at which held-out answers support a precision, by Learn then Test (Angelopoulos et al. 2021).
 
-Each candidate threshold has the hypothesis "the answers above it are right less often than promised", which an exact
-binomial test may reject. The candidates are tested from the strictest down, and the chance of a false rejection is
-shared out so that all rejections hold together. The lowest rejected one is the threshold.
+Each candidate threshold has the hypothesis "the answers above it are right less often than promised", which a binomial
+test may reject. The candidates are tested in a fixed sequence, each laxer than the one before, until one is not
+rejected. The last rejected one is the threshold.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -46,6 +47,7 @@ class Candidate(NamedTuple):
     answered: int
     trials: float
     errors: float
+    doubt: float  # the error rate that the scores themselves foretell
 
 
 def promised_rows(held_out: HeldOut) -> list[dict]:
@@ -56,7 +58,7 @@ def promised_rows(held_out: HeldOut) -> list[dict]:
     rows = []
     for precision in PRECISIONS:
         share = precision / 100
-        own = {key: by_question[key] for key in recurring if counts[key] >= _first_start(share)}
+        own = {key: by_question[key] for key in recurring if counts[key] >= _fewest_answers(share)}
         own[OTHER_QUESTIONS] = _candidates(held_out.select(~np.isin(held_out.keys, list(own))))
         thresholds = {key: _threshold(candidates, share) for key, candidates in own.items()}
         more_labels = None
@@ -79,7 +81,8 @@ def _candidates(held_out: HeldOut) -> list[Candidate]:
         answered = held_out.select(held_out.confidence >= threshold)
         errors = 1 - answered.earned
         effect = _design_effect(errors, answered.groups)
-        candidates.append(Candidate(float(threshold), len(errors), len(errors) / effect, errors.sum() / effect))
+        doubt = 1 - float(answered.confidence.mean())
+        candidates.append(Candidate(float(threshold), len(errors), len(errors) / effect, errors.sum() / effect, doubt))
     return candidates
 
 
@@ -92,41 +95,37 @@ def _design_effect(errors: np.ndarray, groups: np.ndarray) -> float:
     return max(1.0, float(np.square(by_group).sum() / (len(errors) * rate * (1 - rate))))
 
 
-def _first_start(precision: float) -> float:
+def _fewest_answers(precision: float) -> float:
     """Twice the answers that would support the precision if none were wrong."""
     return 2 * math.log(RISK) / math.log(precision)
 
 
 def _threshold(candidates: list[Candidate], precision: float, growth: float = 1) -> float | None:
-    """The fallback procedure (Wiens 2003): a rejection hands its risk on, and each doubling of the answers adds more.
+    """The sequence starts where the scores foretell the clearest rejection, which does not depend on the labels."""
 
-    So one wrong answer among the surest does not end the search.
-    """
+    def foretold_margin(candidate: Candidate) -> float:
+        return (1 - precision - candidate.doubt) * math.sqrt(candidate.answered)
+
+    def is_rejected(candidate: Candidate) -> bool:
+        return _p_value(growth * candidate.trials, growth * candidate.errors, precision) <= RISK
+
     if not candidates:
         return None
-    total = growth * candidates[-1].answered
-    first = min(_first_start(precision), total)
-    starts = first * 2 ** np.arange(math.floor(math.log2(total / first)) + 1)
-    found = None
-    risk = 0.0
-    passed = 0
-    for candidate in candidates:
-        reached = int((starts <= growth * candidate.answered).sum())
-        risk += RISK * (reached - passed) / len(starts)
-        passed = reached
-        if risk and _p_value(growth * candidate.trials, growth * candidate.errors, precision) <= risk:
-            found = candidate.threshold
-        else:
-            risk = 0
-    return found
+    large = [one for one in candidates if growth * one.answered >= _fewest_answers(precision)] or candidates[-1:]
+    start = large.index(max(large, key=foretold_margin))
+    rejected = list(takewhile(is_rejected, large[start:]))
+    return rejected[-1].threshold if rejected else None
 
 
 def _p_value(trials: float, errors: float, precision: float) -> float:
-    """The chance of so few errors, if the answers were right exactly as often as promised."""
+    """The chance of so few errors, if the answers were right exactly as often as promised.
+
+    A fraction of an error lies between the two whole counts beside it.
+    """
     count = math.floor(trials + 1e-9)
-    outcomes = torch.arange(min(math.ceil(errors - 1e-9), count) + 1, dtype=torch.float64)
+    outcomes = torch.arange(min(math.ceil(errors), count) + 1, dtype=torch.float64)
     law = torch.distributions.Binomial(count, torch.tensor(1 - precision, dtype=torch.float64))
-    return float(law.log_prob(outcomes).exp().sum())
+    return float(np.interp(errors, outcomes, law.log_prob(outcomes).exp().cumsum(0)))
 
 
 def _growth_needed(questions: list[list[Candidate]], precision: float) -> float | None:
