@@ -1,7 +1,7 @@
 """The pretrained model among four choices: python benchmarks/multiple_choice.py COCO_FOLDER
 
-A question's type is its first two words. Its wrong choices are the answers of random questions of that type in its own
-file, so they are as common, and as often unseen, as right ones. Yes/no questions are left out.
+The wrong choices are the answers of random questions in the same file, so they are as common, and as often unseen, as
+right ones. They come from any question, or from those with the same first two words. Yes/no questions are left out.
 """
 
 import random
@@ -18,14 +18,14 @@ from hf_mcan.models.answers import label_key
 from hf_mcan.training.distilling import UNLISTED_ANSWERS, read_pool
 
 
-def with_choices(file):
+def with_choices(file, words):
     rows = [row | {"answer": label_key(row["answer"])} for row in hf_mcan.load_examples(file)]
     rows = [row for row in rows if row["answer"] not in ("yes", "no")]
     by_type, rng, made = defaultdict(list), random.Random(0), []
     for row in rows:
-        by_type[type_of(row)].append(row["answer"])
+        by_type[type_of(row, words)].append(row["answer"])
     for row in rows:
-        pool = by_type[type_of(row)]
+        pool = by_type[type_of(row, words)]
         if len(choices := list(dict.fromkeys([row["answer"], *rng.sample(pool, len(pool))]))[:4]) == 4:
             made.append(
                 {name: row[name] for name in ("image", "question", "answer")} | {"choices": rng.sample(choices, 4)}
@@ -33,8 +33,8 @@ def with_choices(file):
     return made
 
 
-def type_of(row):
-    return tuple(row["question"].lower().split()[:2])
+def type_of(row, words):
+    return tuple(row["question"].lower().split()[:words])
 
 
 def with_articles(rows, share):
@@ -67,8 +67,11 @@ if __name__ == "__main__":
     pool = read_pool(data / "more-questions.csv.gz", hf_mcan.load_examples(validation)["question"][:])
     kinds = dict.fromkeys(pool.answers_beside(listed, UNLISTED_ANSWERS), "distilled by its text")
     kinds |= dict.fromkeys(map(label_key, listed), "listed")
-    by_kind = {"listed": [], "distilled by its text": [], "kept out of distillation": []}
-    for row in with_choices(validation):
-        by_kind[kinds.get(row["answer"], "kept out of distillation")].append(row)
-    header = ["The right answer is", "Questions", "Accuracy", "With articles on half of the choices", "On all"]
-    publish("multiple-choice", header, [[kind, *figures(rows)] for kind, rows in by_kind.items()], page="results.md")
+    table = []
+    for source, words in {"any question": 0, "similar questions": 2}.items():
+        by_kind = {"listed": [], "distilled by its text": [], "kept out of distillation": []}
+        for row in with_choices(validation, words):
+            by_kind[kinds.get(row["answer"], "kept out of distillation")].append(row)
+        table += [[source, kind, *figures(rows)] for kind, rows in by_kind.items()]
+    header = ["Wrong choices from", "The right answer is", "Questions", "Accuracy", "Articles on half", "On all"]
+    publish("multiple-choice", header, table, page="results.md")

@@ -17,7 +17,7 @@ from .layers import ModelInputError, unit_length
 
 _INVISIBLE = dict.fromkeys(map(ord, "\N{SOFT HYPHEN}\N{ZERO WIDTH SPACE}\N{WORD JOINER}\N{ZERO WIDTH NO-BREAK SPACE}"))
 _NEEDLESS_END = re.compile(r"^(-?\d+)\.0+\.?$|(?<=[^.\s])\.$")
-_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w)")
+_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w|\d)")
 
 SHARPNESS = 20  # of the likeness between answers, as a multiple of their cosine
 BATCH_SIZE = 256

@@ -29,7 +29,7 @@ MAX_QUESTION_CHARACTERS = 10_000
 SURROGATE = re.compile("[\ud800-\udfff]")
 PART_FOLDERS = ("image_encoder", "question_encoder", "grounder")  # where local encoders are copied to
 PROCESSOR_WITH_PARTS = "processor_with_parts"  # the module that is written for a checkpoint that has optional parts
-LEADING_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w)", re.IGNORECASE)
+LEADING_ARTICLE = re.compile(r"^(a|an|the) (?=\w\w|\d)", re.IGNORECASE)
 NEEDS_PICTURES = (
     "This model's question encoder needs the pictures themselves, and cannot use ready-made regions. "
     "Give it pictures, or train a model with `--preset fast`."

@@ -105,3 +105,11 @@ def test_choices_that_would_tie_whatever_the_picture_are_refused(model, message,
 
 def test_a_number_with_a_full_stop_is_a_choice(trained, picture):
     assert {one["answer"] for one in hf_mcan.ask(trained, picture, "Why?", choices=["7.0.", "red"])} == {"7.0.", "red"}
+
+
+def test_an_article_changes_no_choices_score_not_even_a_digits():
+    model = hf_mcan.MCANForVisualQuestionAnswering.from_pretrained(hf_mcan.pretrained())
+    processor = hf_mcan.MCANProcessor.from_pretrained(hf_mcan.pretrained())
+    worded = {"a truck": "truck", "the 2": "2"}
+    rows = hf_mcan.models.answers.rows_for(model, processor, list(worded), lambda names: torch.ones(len(names), 768))
+    assert rows.weight.equal(model.classifier.weight[[model.config.label2id[bare] for bare in worded.values()]])
