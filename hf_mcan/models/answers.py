@@ -23,6 +23,7 @@ SHARPNESS = 20  # of the likeness between answers, as a multiple of their cosine
 BATCH_SIZE = 256
 MOST_CHARACTERS = 200
 MOST_TOKENS = 32
+CHOICE_BIAS = 2.0  # an unlisted answer was distilled as a rare one, and one that is offered is far likelier
 
 VectorsOf = Callable[[Sequence[str]], Tensor | None]  # from answers to their text vectors, if there are any
 
@@ -95,7 +96,7 @@ def rows_for(
     if model.text_rows is not None:
         vectors = vectors_of(names)
         assert vectors is not None
-        return _text_rows(model, names, vectors)
+        return _text_rows(model, names, vectors, 0 if for_training else CHOICE_BIAS)
 
     vectors = tokens = None
     if model.answer_text is not None:
@@ -108,9 +109,9 @@ def rows_for(
     return AnswerRows(names, shares @ weight, shares @ bias, vectors, tokens)
 
 
-def _text_rows(model: PreTrainedModel, names: list[str], vectors: Tensor) -> AnswerRows:
+def _text_rows(model: PreTrainedModel, names: list[str], vectors: Tensor, start: float) -> AnswerRows:
     weight = model.text_rows.scale * vectors.to(model.classifier.weight)
-    bias = weight.new_zeros(len(names))
+    bias = (start * model.text_rows.scale).to(weight).repeat(len(names))
     listed = {plain_text(name): row for row, name in reversed(list(enumerate(model.config.answers)))}
     for row, name in enumerate(names):
         twin = listed.get(plain_text(name))

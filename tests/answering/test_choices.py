@@ -113,3 +113,10 @@ def test_an_article_changes_no_choices_score_not_even_a_digits():
     worded = {"a truck": "truck", "the 2": "2"}
     rows = hf_mcan.models.answers.rows_for(model, processor, list(worded), lambda names: torch.ones(len(names), 768))
     assert rows.weight.equal(model.classifier.weight[[model.config.label2id[bare] for bare in worded.values()]])
+
+
+def test_an_unlisted_answer_is_likelier_as_a_choice_than_as_a_new_label(fine_tuned):
+    vqa = pipeline("vqa", model=str(fine_tuned))
+    rows_for = hf_mcan.models.answers.rows_for
+    offered, added = (rows_for(vqa.model, vqa.processor, ["pink"], for_training=one) for one in (False, True))
+    assert offered.weight.equal(added.weight) and offered.bias > added.bias == 0

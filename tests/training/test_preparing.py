@@ -23,6 +23,7 @@ from transformers import (
 
 import hf_mcan
 from hf_mcan import InputError
+from hf_mcan.models.answers import CHOICE_BIAS
 from hf_mcan.processing.backbones import PixelsToRegions
 from hf_mcan.processing.blip import BlipQuestionEncoder
 
@@ -166,7 +167,10 @@ def test_answers_are_added_to_the_default_model_in_one_call(fine_tuned, picture)
     known = vqa.model.config.num_labels
     vqa.model.add_answers(["pink", "Red", "what"], vqa.processor)
     assert vqa.model.config.answers[known:] == ["pink"]
-    assert vqa(picture, "Is it red?", candidate_labels=["pink", "what"]) == [pytest.approx(one) for one in as_choices]
+    as_labels = vqa(picture, "Is it red?", candidate_labels=["pink", "what"])
+    [before, after] = ({one["answer"]: one["score"] for one in own}["pink"] for own in (as_choices, as_labels))
+    lost_log_odds = torch.logit(torch.tensor(before)) - torch.logit(torch.tensor(after))
+    assert lost_log_odds.item() == pytest.approx(CHOICE_BIAS * vqa.model.text_rows.scale.item(), abs=1e-2)
     batch = collate([{"image": picture, "question": "Is it?", "answer": one} for one in ("pink", "what")])
     vqa.model.train()(**batch).loss.backward()
     assert vqa.model.classifier.bias.grad[batch["labels"].argmax(1)].lt(0).all()
