@@ -18,13 +18,14 @@ from ..features.processor_cache import cache_questions
 from ..models.abstention import Ranked
 from ..models.answer_head import VQAForAnswering
 from ..models.answers import Choices, Offer
+from ..processing.encoder import precision_name
 from ..processing.processor import MCANProcessor
 from ..processing.regions import Regions
 from ..questions.answer_list import AnswerList
 from ..questions.examples import Data, cells_of
 from ..saving.loading import GivenModel, load_model, with_its_processor
 from ..saving.writing import model_files
-from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, precision_name, within_memory
+from ..support.devices import AUTO, Device, choose_device, is_out_of_memory, within_memory
 from ..support.errors import InputError
 from ..support.files import StrPath
 from ..support.outputs import check_ours, check_spared, check_writable

@@ -1,14 +1,10 @@
 """How much a model can answer unattended, in all and for each question of a checklist. Figures are in percent."""
 
-from collections import Counter
-
 import numpy as np
 
 from ..features.joining import Questions
 from ..models.abstention import CONFIDENCE, Ranked, Thresholds, promised_row, question_key, shortfall
-from ..models.answers import label_key
-from .scores import question_score
-from .summary import Outcome, Scores, judged_rows, percent, references_of
+from .summary import Outcome, Scores, commonest_answer, judged_rows, percent, references_of
 
 DEFAULT_PRECISION = 95
 FEWEST_TO_LIST = 10  # times that a question is asked
@@ -50,12 +46,12 @@ def _by_question(questions: Questions, outcome: Outcome, is_answered: np.ndarray
         places.setdefault(question_key(text), []).append(row)
     listed = []
     for rows in sorted((own for own in places.values() if len(own) >= FEWEST_TO_LIST), key=len, reverse=True):
-        [(commonest, _)] = Counter(label_key(references[row].consensus()) for row in rows).most_common(1)
+        _, floor = commonest_answer([references[row] for row in rows])
         figures = {
             "question": texts[rows[0]],
             "questions": len(rows),
             "accuracy": percent(outcome.scores[rows]),
-            "floor": percent([question_score(commonest, references[row]) for row in rows]),
+            "floor": floor,
         }
         listed.append(figures if is_answered is None else figures | _automated(outcome.scores[rows], is_answered[rows]))
     return listed

@@ -73,6 +73,12 @@ def judged_rows(questions: Questions) -> list[int]:
     return (~questions.is_taught).nonzero()[0].tolist() or list(range(len(questions)))
 
 
+def commonest_answer(references: list[References], variant: str = DEFAULT_VARIANT) -> tuple[str, float]:
+    """And what always giving it scores."""
+    [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
+    return commonest, percent([question_score(commonest, answers, variant) for answers in references])
+
+
 def summarize(predictor: Predictor, questions: Questions, outcome: Outcome, variant: str = DEFAULT_VARIANT) -> Scores:
     """Only people's answers count as accuracy. With none, it is None and the other figures are of `agreement`."""
     is_taught = questions.is_taught
@@ -92,7 +98,7 @@ def summarize(predictor: Predictor, questions: Questions, outcome: Outcome, vari
 def _summary(predictor: Predictor, questions: Questions, outcome: Outcome, variant: str) -> Scores:
     references = references_of(questions)
     covered = predictor.covers(questions)
-    [(commonest, _)] = Counter(label_key(answers.consensus()) for answers in references).most_common(1)
+    commonest, floor = commonest_answer(references, variant)
     bins = calibration_bins(outcome.confidence, outcome.scores)
     shuffled = None if predictor.processor.question_encoder else shuffle_pictures(questions)  # it would double the work
     scores = {
@@ -100,7 +106,7 @@ def _summary(predictor: Predictor, questions: Questions, outcome: Outcome, varia
         "questions": len(questions),
         "pictures": len(set(questions.columns["image_id"])),
         "commonest_answer": commonest,
-        "commonest_answer_accuracy": percent([question_score(commonest, answers, variant) for answers in references]),
+        "commonest_answer_accuracy": floor,
         "metric": metric_name(references, variant),
         "interval_95": interval_over_groups(outcome.scores, questions.groups()),
         "answers_covered": sum(covered),

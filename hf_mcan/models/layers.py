@@ -233,7 +233,8 @@ def _in_onnx_order(gates: Tensor) -> Tensor:
 
 class ZeroLinear(nn.Linear):
     def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
 
 
 class Standardizer(nn.Module):

@@ -10,7 +10,7 @@ from transformers import GradientCheckpointingLayer
 from .answer_head import VQAForAnswering
 from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
-from .layers import LSTM, MLP, AttentionPool, Dropout, Rows, SampleLayerNorm
+from .layers import LSTM, MLP, AttentionPool, Dropout, Rows, SampleLayerNorm, ZeroLinear
 from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 BILINEAR_DROPOUT = 0.2
@@ -74,12 +74,6 @@ class Reduction(nn.Module):
     def forward(self, states: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         glimpses, weights = self.scores.pool(states, states, rows)  # (batch, glimpses, hidden)
         return self.merge(glimpses.flatten(1)), weights
-
-
-class ZeroLinear(nn.Linear):
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.bias)
 
 
 class BilinearPooling(nn.Module):

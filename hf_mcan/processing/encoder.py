@@ -28,7 +28,6 @@ MAX_GRID = 48
 MAX_IMAGE_SIZE = 2048
 HALF = ", half"  # these two suffixes name the precision in an identity
 INT8 = ", int8"
-PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 TEXT_BATCH_SIZE = 32
 PROMPT = "a photo of {}"
 
@@ -119,7 +118,7 @@ class FrozenEncoder:
     @property
     def precision(self) -> str:
         """The precision on this device. An identity does not say which of them `half` meant."""
-        return "int8" if self.runs_in_int8 else PRECISION_NAMES[self.dtype]
+        return "int8" if self.runs_in_int8 else precision_name(self.dtype)
 
     @property
     def device(self) -> torch.device:
@@ -334,6 +333,10 @@ def _native_size(config: dict, preprocessing: dict) -> int:
     """The side of the pictures that a model was trained with."""
     size = preprocessing.get("crop_size") or preprocessing.get("size") or config.get("image_size", 224)
     return size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return str(dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
 
 
 def quickest_dtype(device: torch.device) -> torch.dtype:

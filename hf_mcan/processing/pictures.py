@@ -117,7 +117,7 @@ def read_picture(source: Picture | None, timeout: float | None = None, least_sid
             raise InputError(f"Cannot download the image {name}: {error}") from error
     if isinstance(source, np.ndarray | torch.Tensor):
         source = _from_array(source)
-    if isinstance(source, io.IOBase) or hasattr(source, "read"):
+    if hasattr(source, "read"):
         source = _content_of(cast(BinaryIO, source))
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
         raise InputError(

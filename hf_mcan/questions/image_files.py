@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
@@ -85,16 +85,16 @@ class ImageFinder:
 
     @cached_property
     def _by_number(self) -> dict[str, set[Path]]:
-        index: dict[str, set[Path]] = {}
-        for name, files in self._by_name.items():
-            index.setdefault(unpadded(name), set()).update(files)
-        return index
+        return self._by(unpadded)
 
     @cached_property
     def _by_uploaded_name(self) -> dict[str, set[Path]]:
+        return self._by(_as_uploaded)
+
+    def _by(self, respelt: Callable[[str], str]) -> dict[str, set[Path]]:
         index: dict[str, set[Path]] = {}
         for name, files in self._by_name.items():
-            index.setdefault(_as_uploaded(name), set()).update(files)
+            index.setdefault(respelt(name), set()).update(files)
         return index
 
     def find_all(self, cells: Iterable[str]) -> dict[Any, str]:

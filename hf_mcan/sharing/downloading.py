@@ -16,8 +16,7 @@ def download(model: StrPath, output: StrPath, *, overwrite: bool = False) -> Non
     if holds_files(Path(output)) and not overwrite:
         raise InputError(f"{output} is not empty. Choose another folder, or replace the model with --overwrite.")
     network, processor = load_model(model)
-    if getattr(network, "probe", None) is not None:
-        leave_out_probe(network, processor)
+    leave_out_probe(network, processor)
     processor.encoder = processor.encoder and processor.encoder.as_local()
     processor.question_encoder = processor.question_encoder and processor.question_encoder.as_local()
     record = record_folder(network)

@@ -65,7 +65,3 @@ def within_memory(advice: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise InputError(f"Out of memory. {advice}") from error
-
-
-def precision_name(dtype: torch.dtype) -> str:
-    return str(dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
