@@ -13,7 +13,7 @@ from measuring import publish
 
 import hf_mcan
 from hf_mcan.features.joining import QuestionReader
-from hf_mcan.planning.recipes import DEFAULT_PRESET, PRESETS
+from hf_mcan.planning.recipes import DEFAULT_PRESET, PRESETS, TINY
 from hf_mcan.processing.grounder import Grounder
 from hf_mcan.processing.question_encoder import BLIP_VQA
 from hf_mcan.support.files import read_json, write_json
@@ -30,7 +30,9 @@ DATA_SETS = {  # the title, the files, and how many training rows are used
 }
 
 
-def untrained(test):
+def untrained(test, preset):
+    if preset != DEFAULT_PRESET:
+        return hf_mcan.evaluate(PRESETS[preset].start, test)
     processor = hf_mcan.MCANProcessor.from_pretrained(hf_mcan.pretrained())
     teacher = Grounder.from_name(BLIP_VQA).in_half(processor.encoder.half, processor.encoder.int8)
     questions = QuestionReader({}).join(test, processor.encoder, teacher)
@@ -48,7 +50,7 @@ def measure(data, work, name, labels, run, preset):
     _, training_file, test_file, rows = DATA_SETS[name]
     test = hf_mcan.load_examples(data / test_file)
     if labels == "0":
-        write_json(file, untrained(test))
+        write_json(file, untrained(test, preset))
         return
     training = hf_mcan.load_examples(data / training_file)
     training = training.select(range(rows or len(training)))
@@ -83,7 +85,8 @@ def publish_tables(work):
         start = finished(work, name, "0")
         if not start:
             continue
-        pretrained.append([title, mean(start), mean(start, "blip"), mean(start, "calibration_error")])
+        tiny = with_each(finished(work, name, "0", TINY))
+        pretrained.append([title, mean(start), mean(start, "blip"), mean(start, "calibration_error"), tiny])
         for labels in (*FEW, "all"):
             runs = finished(work, name, labels)
             if runs:
@@ -93,7 +96,7 @@ def publish_tables(work):
         if any(finished(work, name, "all", preset) for preset in PRESETS if preset != DEFAULT_PRESET):
             presets.append([title, *(with_each(finished(work, name, "all", preset)) for preset in PRESETS)])
     tables = {
-        "pretrained": (["Data", "mcan-base", "BLIP-VQA", "Calibration error"], pretrained),
+        "pretrained": (["Data", "mcan-base", "BLIP-VQA", "mcan-base's calibration error", "mcan-tiny"], pretrained),
         "accuracy": (["Data", "Labels", "Before", "After", "Calibration error", "Share of tuned weights"], tuned),
         "presets": (["Data", *PRESETS], presets),
     }
@@ -106,7 +109,7 @@ if __name__ == "__main__":
     data, work = map(Path, sys.argv[1:3])
     cells = [(name, labels, DEFAULT_PRESET) for name in DATA_SETS for labels in (*FEW, "all")]
     cells += [(name, "all", preset) for name in ("daquar", "slake") for preset in PRESETS]
-    everything = [f"{name}:0:0:{DEFAULT_PRESET}" for name in DATA_SETS]
+    everything = [f"{name}:0:0:{preset}" for name in DATA_SETS for preset in (DEFAULT_PRESET, TINY)]
     everything += [f"{name}:{labels}:{run}:{preset}" for name, labels, preset in cells for run in range(RUNS)]
     for one in sys.argv[3:] or everything:
         measure(data, work, *one.split(":"))

@@ -1,4 +1,4 @@
-"""For `make gpu-check`: MCAN-small beside the padded model, an epoch of generated VQA v2, and the default model.
+"""For `make gpu-check`: MCAN-small beside the padded model, each training path on generated VQA v2, and the default.
 
 With no GPU it runs at a small size, and only prints its table.
 """
@@ -7,24 +7,37 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import torch
 from measuring import alternate, publish, sizes
 from speed import DEVICE, HEADER, model_rows
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import BlipConfig, BlipForQuestionAnswering
 
 import hf_mcan
 from hf_mcan.answering.predictor import Predictor
+from hf_mcan.features import resident
 from hf_mcan.features.joining import Questions
 from hf_mcan.planning.recipes import PAPER_RECIPES
 from hf_mcan.processing.question_encoder import QuestionEncoder
 from hf_mcan.questions.references import Votes
 from hf_mcan.support.escaping import markdown_table
+from hf_mcan.training import trainer
 from hf_mcan.training.trainer import train_with_recipe
 
 ON_GPU = DEVICE == "cuda"
 QUESTIONS, IMAGES, ROUNDS = (443_757, 10_000, 50) if ON_GPU else (256, 20, 1)
 CONFIG = hf_mcan.MCANConfig(**{} if ON_GPU else {"hidden_size": 32, "num_hidden_layers": 1})
+TIMED_STEPS = 300
+PATHS = {
+    "Plain steps": {"graphs": False, "on_device": False},
+    "CUDA graphs": {"on_device": False},
+    "CUDA graphs and features on the GPU, the default": {},
+    "CUDA graphs, with no loader workers": {"on_device": False, "workers": 0},
+    "The default, with no loader workers": {"workers": 0},
+} | ({"The default with `compile=true`": {"compile": True}} if ON_GPU else {})
 
 
 def generated(folder):
@@ -43,14 +56,32 @@ def generated(folder):
     return Questions(columns, store), hf_mcan.MCANProcessor(hf_mcan.build_tokenizer(words.tolist()))
 
 
-def epoch_seconds():
+def training_rows():
+    """Whole steps of `Trainer`, loading included, and then an epoch by the default path."""
     with tempfile.TemporaryDirectory() as folder:
         questions, processor = generated(Path(folder, "store"))
-        predictor = Predictor(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
+
+        def step_ends(questions, graphs=True, on_device=True, **settings):
+            torch.manual_seed(0)
+            predictor = Predictor(hf_mcan.MCANForVisualQuestionAnswering(CONFIG).to(DEVICE), processor)
+            recipe, ends = replace(PAPER_RECIPES["mcan-small"], epochs=1, **settings), [time.perf_counter()]
+            with (
+                mock.patch.object(trainer, "replays_steps", lambda _: graphs and ON_GPU),
+                mock.patch.object(resident, "SHARE_OF_MEMORY", on_device * resident.SHARE_OF_MEMORY),
+                register_optimizer_step_post_hook(lambda *_: ends.append(time.perf_counter())),
+            ):
+                log = train_with_recipe(predictor, recipe, questions, None, Path(tempfile.mkdtemp(dir=folder)), seed=0)
+            return np.array(ends) - ends[0], log[-1]["train_loss"]
+
+        rows, part = [], questions.select(range(min(TIMED_STEPS * 64, len(questions))))
+        for name, path in PATHS.items():
+            ends, loss = step_ends(part, **path)
+            half = len(ends) // 2
+            rows.append([name, 1000 * np.diff(ends[half:]).mean(), f"{ends[half]:.0f}", f"{loss:.0f}"])
         started = time.perf_counter()
-        recipe = replace(PAPER_RECIPES["mcan-small"], epochs=1)
-        train_with_recipe(predictor, recipe, questions, None, Path(folder, "run"), seed=0)
-        return time.perf_counter() - started
+        step_ends(questions)
+        note = f"An epoch of {QUESTIONS:,} generated questions took {time.perf_counter() - started:.0f} s."
+    return [[name, f"{step:.1f}", f"{rows[0][1] / step:.1f}x", *others] for name, step, *others in rows], note
 
 
 def default_model(folder):
@@ -85,11 +116,14 @@ def default_model_note():
     return f" The default model's pipeline took {', '.join(times)}."
 
 
+def show(name, header, rows, note):
+    if ON_GPU:
+        publish(name, header, rows, note)
+    else:
+        print(markdown_table(header, rows), note, "This was on the CPU, at a small size.", sep="\n")
+
+
 if __name__ == "__main__":
     rows, note = model_rows(ROUNDS, CONFIG, other_precisions=False)
-    note += f" An epoch of {QUESTIONS:,} generated questions took {epoch_seconds():.0f} s, loading included."
-    note += default_model_note()
-    if ON_GPU:
-        publish("speed-cuda", HEADER, rows, note)
-    else:
-        print(markdown_table(HEADER, rows), note, "This was on the CPU, at a small size.", sep="\n")
+    show("speed-cuda", HEADER, rows, note + default_model_note())
+    show("steps-cuda", ["Path", "Step (ms)", "Speed-up", "First half (s)", "Mean loss"], *training_rows())

@@ -43,8 +43,12 @@ def ratio(seconds, slow, fast):
     return statistics.median(theirs / ours for theirs, ours in zip(seconds[slow], seconds[fast], strict=True))
 
 
+def milliseconds(seconds):
+    return f"{1000 * seconds:,.{int(seconds < 0.02)}f}"
+
+
 def row(name, seconds, ours, work=None, against="padded MCAN"):
-    times = [f"{1000 * statistics.median(seconds[one]):,.0f}" for one in (ours, "baseline")]
+    times = [milliseconds(statistics.median(seconds[one])) for one in (ours, "baseline")]
     rate = f"{work / statistics.median(seconds[ours]):,.0f}" if work else ""
     return [name, against, *times, f"{ratio(seconds, 'baseline', ours):.1f}x", rate]
 

@@ -1,7 +1,5 @@
 """The rows of speed.py that start from a picture: the presets and the export beside BLIP, and encoding."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from transformers import BlipForQuestionAnswering, BlipProcessor, pipeline
 
 import hf_mcan
 from hf_mcan.features.encoding import pixels_of
+from hf_mcan.planning.recipes import PRESETS
 from hf_mcan.processing.grounder import Grounder
 from hf_mcan.processing.packing import with_packed_weights
 from hf_mcan.sharing.runner import Runner
@@ -73,8 +72,8 @@ def blip_asker(careful=False):
 def pipeline_rows(rounds, encoded_pictures):
     with tempfile.TemporaryDirectory() as name:
         pictures = photographs(folder := Path(name), max(TURNS_IN_A_ROUND * rounds + 1, encoded_pictures))
-        askers = {preset: untrained(folder / preset, pictures[-1], preset) for preset in ("fast", "balanced", "best")}
-        for preset in ("fast", "balanced"):
+        askers = {preset: untrained(folder / preset, pictures[-1], preset) for preset in PRESETS}
+        for preset in ("tiny", "fast", "balanced"):
             hf_mcan.export(folder / preset, exported := folder / f"{preset}-onnx", int8=True)
             askers[f"{preset}, exported in int8"] = Runner(exported)
         askers["BLIP as published"] = blip_asker()
@@ -94,28 +93,13 @@ def pipeline_rows(rounds, encoded_pictures):
 
             return encode
 
-        def command(*words):
-            return lambda turn: subprocess.run(
-                [sys.executable, *words, pictures[0], QUESTIONS[0]], check=True, capture_output=True
-            )
-
         encoders = {"baseline": (ours := askers["fast"].processor.encoder).in_half(False), "ours": ours}
         turns = alternate(
             {name: encoding(one) for name, one in encoders.items()}, encoded_pictures // ENCODED_IN_A_TURN
         )
         encoded = {name: [sum(seconds)] for name, seconds in turns.items()}
-        started = alternate(
-            {
-                "baseline": command("-m", "hf_mcan", "ask", folder / "balanced"),
-                "ours": command(folder / "balanced-onnx/runner.py"),
-            },
-            1,
-        )
         return [
             *against_blip("One question on a new picture", QUESTIONS[:1], list(askers), TURNS_IN_A_ROUND * rounds),
-            *against_blip(
-                "20 questions on a new picture", QUESTIONS, ["fast", "balanced", "BLIP as published"], rounds
-            ),
+            *against_blip("20 questions on a new picture", QUESTIONS, [one for one in askers if one != "best"], rounds),
             row(f"Encoding {encoded_pictures:,} photographs", encoded, "ours", against="the encoder in fp32"),
-            row("From launch to the first answer: runner.py", started, "ours", against="hf-mcan ask"),
         ]

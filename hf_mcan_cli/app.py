@@ -115,6 +115,7 @@ def distill(
     output: o.Output,
     eval: Annotated[list[str] | None, Option(metavar="DATA", help="Data to score on, and never to train on.")] = None,
     teacher: Annotated[str | None, Option(help="A BLIP-VQA's folder or Hub id.")] = None,
+    preset: Annotated[str | None, Option(help="Whose encoders it reads through: balanced or tiny.")] = None,
     epochs: Annotated[int | None, Option(min=0, help="Passes over the teacher's answers.")] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any config or recipe field. May repeat.")

@@ -68,7 +68,7 @@ READING = {
 RUNNING = {"skip_missing": SkipMissing, "device": Device}
 TRAINING = {
     "eval_split": _flag(str, DATA, "The split to score on."),
-    "preset": _flag(str, MODEL, "fast, balanced or best."),
+    "preset": _flag(str, MODEL, "tiny, fast, balanced or best."),
     "recipe": _flag(str, MODEL, "small-data, paper, mcan-small, mcan-large, ..."),
     "from_model": _flag(str, MODEL, "A saved model to start from.", "--from", metavar="MODEL"),
     "encoder": Encoder,

@@ -137,6 +137,26 @@ def blip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llava(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, marks = tmp_path_factory.mktemp("llava"), ["<image>", "<think>", "</think>"]
+    vocabulary = {word: n for n, word in enumerate([*BLIP_WORDS, *marks, "sorry"])}
+    tokenizer = hf.BertTokenizer(vocab=vocabulary, extra_special_tokens=marks, bos_token="[CLS]", eos_token="[SEP]")
+    template = "[CLS] <image> {{ messages[0].content[1].text }} ?"
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    hf.LlavaProcessor(
+        hf.CLIPImageProcessorPil(**sizes), tokenizer, 16, "default", template, num_additional_image_tokens=1
+    ).save_pretrained(folder)
+    vision = hf.CLIPVisionConfig(image_size=32, patch_size=16, **TINY_TRANSFORMER)
+    text = hf.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **TINY_TRANSFORMER)
+    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(BLIP_WORDS))
+    model = hf.LlavaForConditionalGeneration(config)
+    model.lm_head.weight.data[[*range(5), *range(-4, 0)]] = 0  # left to itself, it says only plain words
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def pool(tmp_path_factory):
     asked = {"What colour is it?": "pink", "Is it red?": "yes", "Is it blue?": "red green", "What is it?": "it is"}
     rows = [{"image_id": n, "question": text, "answer": answer} for n in range(3) for text, answer in asked.items()]
@@ -158,8 +178,20 @@ def pretrained(blip, shapes, pool, tmp_path_factory):
 @pytest.fixture
 def tiny_presets(pretrained, blip, monkeypatch):
     for name in ("balanced", "best"):
-        tiny = replace(PRESETS[name], question_encoder=str(blip), start=str(pretrained))
+        tiny = replace(PRESETS[name], encoder=str(blip), question_encoder=str(blip), start=str(pretrained))
         monkeypatch.setitem(PRESETS, name, tiny)
+
+
+@pytest.fixture(scope="session")
+def tiny_preset(blip, text_encoder, shapes, pool, tmp_path_factory):
+    """The `tiny` preset's row, with a start that was distilled over two small encoders."""
+    folder = tmp_path_factory.mktemp("tiny")
+    encoders = {"encoder": make_encoder("dinov2", folder / "dinov2"), "question_encoder": text_encoder}
+    preset = replace(PRESETS["tiny"], **encoders, image_size=32, start=str(folder / "model"))
+    settings = {"hidden_size": 32, "intermediate_size": 32, "pool_size": 32, "bilinear_size": 16, "batch_size": 32}
+    with mock.patch.object(distilling, "common_answers", lambda: LISTED), mock.patch.dict(PRESETS, tiny=preset):
+        hf_mcan.distill(shapes / "images", pool, preset.start, teacher=blip, preset="tiny", epochs=2, settings=settings)
+    return preset
 
 
 @pytest.fixture(scope="session")

@@ -27,8 +27,9 @@ def test_the_installed_wheel_trains_and_reports_outside_the_checkout(shapes, enc
     )
     shipped = {file.relative_to(site) for file in site.glob("hf_mcan*/**/*")}
     assert {file.relative_to(source) for file in source.glob("hf_mcan*/**/*.*") if file.suffix in SHIPPED} <= shipped
-    [weights] = site.glob("hf_mcan/checkpoints/mcan-base/*.safetensors")
-    assert weights.stat().st_size < 20e6 and not list(weights.parent.glob("*.py"))
+    for name in ("mcan-base", "mcan-tiny"):
+        [weights] = site.glob(f"hf_mcan/checkpoints/{name}/*.safetensors")
+        assert weights.stat().st_size < 20e6 and not list(weights.parent.glob("*.py"))
 
 
 def test_the_demo_asks_the_pretrained_model_and_then_fine_tunes_it(tiny_presets, tmp_path):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 DEFAULT_MODEL = "mcan-base"
-NAMES = (DEFAULT_MODEL,)
+TINY_MODEL = "mcan-tiny"
+NAMES = (DEFAULT_MODEL, TINY_MODEL)
 
 
 def pretrained(name: str = DEFAULT_MODEL) -> str:

@@ -51,7 +51,7 @@ def write_report(
         name = Path((cell or {}).get("path") or "").name
         heatmap = None
         if picture and predictor.processor.encoder and place < HEATMAPS:
-            regions = None if predictor.processor.question_encoder else questions.regions[asked["image_id"]]
+            regions = None if predictor.processor.needs_pictures else questions.regions[asked["image_id"]]
             heat: Any = Explanation.of(predictor, cell, asked["question"], regions, 1, asked.get("choices")).heatmap
             heatmap = data_url(overlay(picture, heat), quality=75)
         found = {"given": outcome.answers[row], "confidence": outcome.confidence[row], "heatmap": heatmap}

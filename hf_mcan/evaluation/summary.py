@@ -100,7 +100,7 @@ def _summary(predictor: Predictor, questions: Questions, outcome: Outcome, varia
     covered = predictor.covers(questions)
     commonest, floor = commonest_answer(references, variant)
     bins = calibration_bins(outcome.confidence, outcome.scores)
-    shuffled = None if predictor.processor.question_encoder else shuffle_pictures(questions)  # it would double the work
+    shuffled = None if predictor.processor.needs_pictures else shuffle_pictures(questions)  # it would double the work
     scores = {
         "accuracy": percent(outcome.scores),
         "questions": len(questions),

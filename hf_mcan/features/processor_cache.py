@@ -15,7 +15,7 @@ from ..processing.regions import Regions
 from .answer_scores import answer_scores, score_key, scores_identity
 from .cache import cache_folder, file_digest
 from .joining import Questions
-from .question_states import question_states, state_key, states_identity
+from .question_states import NO_PICTURE, question_states, state_key, states_identity
 from .store import HEADER, ArrayStore, FeatureStore, Store
 
 Item = TypeVar("Item")
@@ -45,6 +45,8 @@ class DiskCache(Cache):
         digests = [getattr(image, "digest", None) or "" for image in images]
         if reader is None or not any(digests):
             return [None] * len(questions)
+        if not reader.reads_pictures:
+            digests = [NO_PICTURE] * len(questions)
         states = self._read(ArrayStore, states_identity(reader), reader, list(map(state_key, digests, questions)))
         if not isinstance(reader, Grounder):
             return states
@@ -81,7 +83,7 @@ def cache_questions(processor: MCANProcessor, *parts: Questions) -> None:
     if not isinstance(processor.cache, DiskCache):
         processor.cache = DiskCache()
     for part in parts:
-        if not part.sources:  # its regions were read from files, or are in memory with their patches
+        if reader.reads_pictures and not part.sources:  # its regions are from files, or in memory with their patches
             continue
         processor.cache.keep_open(question_states(reader, part.asked, part.sources))
         if isinstance(reader, Grounder):

@@ -1,4 +1,4 @@
-"""A question encoder's states of each question, read against its picture, computed once and cached."""
+"""A question encoder's states of each question, computed once and cached."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +18,8 @@ from .store import ArrayStore, FeatureStore, Origin
 
 UNSAVED_STATES = 4096
 
+NO_PICTURE = ""  # the key of every picture, for an encoder that reads none
+
 Asked = Iterable[tuple[str, str]]  # pictures' keys, each with a question
 
 
@@ -32,6 +34,9 @@ def states_identity(reader: QuestionEncoder) -> str:
 def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str, Source]) -> ArrayStore:
     """By `state_key`."""
     store = cache_for(states_identity(reader), ArrayStore, reader)
+    if not reader.reads_pictures:
+        _add_texts(store, reader, {text for _, text in asked})
+        return store
     pending = _by_picture(one for one in asked if state_key(*one) not in store)
     if pending.keys() - sources.keys():
         raise InputError(NEEDS_PICTURES)
@@ -44,6 +49,16 @@ def question_states(reader: QuestionEncoder, asked: Asked, sources: Mapping[str,
     keys = (state_key(picture, text) for picture, own in pending.items() for text in own)
     fill(store, keys, encode, "questions", reader.device)
     return store
+
+
+def _add_texts(store: ArrayStore, reader: QuestionEncoder, questions: set[str]) -> None:
+    texts = {state_key(NO_PICTURE, text): text for text in sorted(questions, key=lambda text: (len(text), text))}
+
+    def encode(keys: list[str]) -> Iterator[np.ndarray]:
+        for start in range(0, len(keys), UNSAVED_STATES):
+            yield from reader.encode_texts([texts[key] for key in keys[start : start + UNSAVED_STATES]])
+
+    fill(store, (key for key in texts if key not in store), encode, "questions", reader.device)
 
 
 def encode_with_questions(

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor, BatchFeature, Cache
+from transformers import BatchFeature, Cache
 
 from ..answering.predictor import Predictor
 from ..models.pipeline import VQAPipeline
+from ..processing.chat import ChatNetwork, templated
 from ..processing.encoder import has_quick_bf16
 from ..processing.grounder import Grounder
-from ..processing.pretrained import load_whole, loading
 from ..processing.question_encoder import BATCH_SIZE
 from .teacher import (
     MOST_TOKENS,
@@ -95,23 +95,16 @@ class ChatTeacher(Teacher):
 
     def __init__(self, name: str, device: torch.device) -> None:
         dtype = torch.bfloat16 if has_quick_bf16(device) else torch.float32
-        self.model = load_whole("AutoModelForImageTextToText", name, dtype=dtype).to(device).eval()
-        with loading(name):
-            self.processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
-        if hasattr(self.processor.image_processor, "do_image_splitting"):
-            self.processor.image_processor.do_image_splitting = False  # seventeen tiles would each be encoded
-        self.tokenizer = self.processor.tokenizer
+        self.network = ChatNetwork(name, dtype).to(device).eval()
+        self.model = self.network.model
+        self.tokenizer = self.network.processor.tokenizer
         ends = self.model.generation_config.eos_token_id
         self.ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
     def _inputs(self, picture: Image.Image, text: str) -> BatchFeature:
         for token in self.tokenizer.get_added_vocab():  # in a question, a control token is only text
             text = text.replace(token, token.strip("<>|")) if token.startswith("<") else text
-        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
-        prompt = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-        return self.processor(text=[prompt], images=[[picture]], return_tensors="pt").to(
-            self.model.device, self.model.dtype
-        )
+        return self.network.inputs(picture, templated(self.network.processor, text))
 
     @torch.inference_mode()
     def answer(self, picture: Image.Image, asked: Sequence[Asked]) -> list[Answers]:
@@ -122,7 +115,7 @@ class ChatTeacher(Teacher):
         start = {
             name: value[:, :shared] if value.shape == first.input_ids.shape else value for name, value in first.items()
         }
-        seen = self.model(**start, use_cache=True).past_key_values
+        seen = self.model(**start, use_cache=True)[self.network.cache_name]
         answers = []
         for one, ids in zip(asked, prompts, strict=True):
             cache = copy.deepcopy(seen)
@@ -140,7 +133,7 @@ class ChatTeacher(Teacher):
     def _step(self, ids: list[int], cache: Cache) -> Tensor:
         """The log-probabilities after each token."""
         input_ids = torch.tensor([ids], device=self.model.device)
-        return self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
+        return self.model(input_ids=input_ids, **self.network.after(cache)).logits[0].float().log_softmax(-1)
 
     def _written(self, scores: Tensor, cache: Cache, choices: Sequence[str] | None, is_thinking: bool) -> Answers:
         """Decode greedily. A reply that does not end is no answer."""

@@ -228,7 +228,11 @@ class VQAForAnswering(VQAPreTrainedModel):
         if peft_model_id and Path(peft_model_id, PROCESSOR_NAME).exists():
             self.adapters_processor = AutoProcessor.from_pretrained(peft_model_id, trust_remote_code=False)
             self.grow_for(self.adapters_processor)
-        return super().load_adapter(peft_model_id, *args, **kwargs)
+        report = super().load_adapter(peft_model_id, *args, **kwargs)
+        missing = [name for name in getattr(report, "missing_keys", ()) if "modules_to_save" in name]
+        if missing:  # as in transformers 5.17, which would go on to answer with the base's last layer
+            raise ModelInputError(f"The adapter's {min(missing)} was not loaded. Upgrade transformers.")
+        return report
 
     def after_loading(self, resized: set[str]) -> None:
         super().after_loading(resized)

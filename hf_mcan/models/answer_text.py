@@ -14,7 +14,7 @@ from .modeling_vqa import VQAModel
 MOST_TOKENS = 4  # a longer answer is never taken as mentioned
 NO_TOKEN = -1
 
-MOST_WORDS = 2**16  # of a question encoder whose vocabulary the model does not hold
+MOST_WORDS = 2**16  # of a question encoder whose vocabulary the model does not hold; any more share those places
 MIN_SPREAD = 0.01
 GATE_RATE = 0.3  # keeps the gate, which has a value for each feature, from learning faster than the rest
 SHARPNESS = 2  # of the attention, as a multiple of the standardised match
@@ -56,7 +56,8 @@ class Mentions(nn.Module):
         """(batch, answers), with 1 for a mention. `extra` has the tokens of further answers."""
         table = self.tokens if extra is None else torch.cat([self.tokens, extra])
         # Padding is written to one spare row, and NO_TOKEN reads the last, which stays empty.
-        words = input_ids.long().masked_fill(attention_mask == 0, self.vocab_size).T
+        table = torch.where(table == NO_TOKEN, table, table % self.vocab_size)
+        words = (input_ids.long() % self.vocab_size).masked_fill(attention_mask == 0, self.vocab_size).T
         held = words.new_zeros(self.vocab_size + 2, words.shape[1], dtype=torch.bool)
         held = held.scatter(0, words, torch.ones_like(words, dtype=torch.bool))
         return reduce(torch.logical_and, (held[tokens] for tokens in table.unbind(1))).T.to(self.rarity.dtype)

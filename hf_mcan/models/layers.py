@@ -1,8 +1,9 @@
 """Small layers that several families share, the row layout that they work on, and the table of optional parts."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,8 @@ BUCKETS = {"cuda": 16}  # attention pads its items to a multiple of this, so tha
 
 # An optional part has a file of its own, which registers it. A checkpoint carries only the parts that it runs.
 PARTS: dict[str, Callable] = {}
+
+_STATIC_SHAPES = ContextVar("static_shapes", default=False)
 
 
 class ModelInputError(ValueError):
@@ -55,17 +58,33 @@ def is_for_onnx() -> bool:
     return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
 
 
+@contextmanager
+def static_shapes() -> Iterator[None]:
+    """A context in which no shape depends on the data, as a CUDA graph needs."""
+    token = _STATIC_SHAPES.set(True)
+    try:
+        yield
+    finally:
+        _STATIC_SHAPES.reset(token)
+
+
+def _keeps_padding(device: torch.device) -> bool:
+    if torch.compiler.is_compiling():
+        return not is_for_onnx()
+    return _STATIC_SHAPES.get() or device.type in PADDED_DEVICES
+
+
 class Rows:
     """Moves between a padded batch, (batch, items, ...), and its rows, (rows, ...).
 
-    Under `torch.compile` and on `PADDED_DEVICES` the rows include the padding, so that no shape depends on the data.
+    Under `torch.compile` or `static_shapes`, and on `PADDED_DEVICES`, the rows include the padding.
     """
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask  # (batch, items); True where the item is real
         self.index: Tensor | None = None
         self._biases: dict[torch.dtype, Tensor] = {}
-        self.keeps_padding = (torch.compiler.is_compiling() and not is_for_onnx()) or mask.device.type in PADDED_DEVICES
+        self.keeps_padding = _keeps_padding(mask.device)
         if not self.keeps_padding:
             index = mask.flatten().nonzero()[:, 0]
             if is_for_onnx() or len(index) < mask.numel():

@@ -49,8 +49,9 @@ def _first_reason(reasons: dict[str, object]) -> str | None:
 
 
 def _names_other_encoders(options: Options, preset: Preset) -> bool:
-    names = (options.get("encoder"), settings_of(options).get("text_encoder"))
-    return any(name is not None and str(name) != preset.question_encoder for name in names)
+    names = options.get("encoder"), settings_of(options).get("text_encoder")
+    own_names = preset.encoder, preset.question_encoder
+    return any(name is not None and str(name) != own for name, own in zip(names, own_names, strict=True))
 
 
 def choose_preset(options: Options, data: DataSummary, saved: dict) -> str:
@@ -100,7 +101,7 @@ def pretrained_start(options: Options, preset: Preset) -> str | None:
 def choose_encoders(
     options: Options, data: DataSummary, preset: Preset, parent: Parent | None
 ) -> tuple[ImageEncoder | None, QuestionEncoder | None]:
-    """The processor's encoders. The second is None where the question encoder reads text alone."""
+    """The processor's encoders. The second is None where the model has a question encoder of its own."""
     if parent:
         return _encoders_of(parent, options, preset)
     hub = hub_options(options)
@@ -120,6 +121,9 @@ def choose_encoders(
     if reader and not has_own_tower and reader.model_type in BACKBONES:
         name = reader.name
         size = reader.image_size
+    elif name is None and preset.encoder != preset.question_encoder:
+        name = preset.encoder
+        size = size or preset.image_size
     return ImageEncoder.from_name(name or DEFAULT_ENCODER, options.get("grid"), size, **hub), reader
 
 

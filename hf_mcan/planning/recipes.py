@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
-from ..checkpoints import DEFAULT_MODEL
+from ..checkpoints import DEFAULT_MODEL, TINY_MODEL
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import NEED_TEXT_TOWER
 from ..processing.question_encoder import BLIP_VQA
@@ -41,22 +41,25 @@ DERIVED_FIELDS |= {"probe_shape", "probe_frequencies", "probe_floor", "familiar_
 class Preset:
     """
     Args:
-        question_encoder: One that reads the picture. Its image tower gives the regions too.
-        image_size: The side in pixels at which it sees the pictures.
-        start: The pretrained model over that encoder, which is fine-tuned.
+        encoder, question_encoder: The frozen encoders. By default, SigLIP and the recipe's own text encoder.
+        image_size: The side in pixels at which they see the pictures.
+        start: The pretrained model over those encoders, which is fine-tuned.
     """
 
+    encoder: str | None = None
     question_encoder: str | None = None
     image_size: int | None = None
     start: str | None = None
 
 
+TINY = "tiny"
 FAST = "fast"
 DEFAULT_PRESET = "balanced"
 PRESETS = {
+    TINY: Preset("facebook/dinov2-small", ENGLISH_ENCODER, 168, TINY_MODEL),
     FAST: Preset(),
-    DEFAULT_PRESET: Preset(BLIP_VQA, 224, DEFAULT_MODEL),
-    "best": Preset(BLIP_VQA, 384, DEFAULT_MODEL),
+    DEFAULT_PRESET: Preset(BLIP_VQA, BLIP_VQA, 224, DEFAULT_MODEL),
+    "best": Preset(BLIP_VQA, BLIP_VQA, 384, DEFAULT_MODEL),
 }
 
 _ADAMAX: dict = {

@@ -30,7 +30,7 @@ class Plan:
     validation: ValidationSettings
     training: TrainingSettings
     encoder: ImageEncoder | None
-    question_encoder: QuestionEncoder | None  # None where the questions are read without their pictures
+    question_encoder: QuestionEncoder | None  # None where the model reads the questions itself
 
     @classmethod
     def of(cls, recipe: Recipe, encoder: ImageEncoder | None, question_encoder: QuestionEncoder | None) -> "Plan":
@@ -56,7 +56,7 @@ def resolve(
     default = choose_recipe(options.get("recipe") or saved.get("name") or None, family, data.questions, data.pictures)
     if parent and not options.get("from_model"):
         user.pop("text_encoder", None)  # it names the preset's own
-    if reader and user.get("blind"):  # that encoder would show it the pictures
+    if reader and reader.reads_pictures and user.get("blind"):  # that encoder would show it the pictures
         user["text_encoder"] = NO_ENCODER
         reader = None
         if parent:
@@ -76,7 +76,7 @@ def resolve(
     changes |= _as_begun(default, saved)
     recipe = with_settings(replace(default, **changes), user)
 
-    if data.features is not None and (recipe.tuned_blocks or reader):
+    if data.features is not None and (recipe.tuned_blocks or (reader and reader.reads_pictures)):
         raise InputError("This model needs the pictures themselves. Leave out --features, or pass --preset fast.")
     if recipe.tuned_blocks and recipe.max_regions is not None:
         raise InputError("max_regions does not apply to tuned blocks. Choose a coarser --grid.")

@@ -22,7 +22,7 @@ class Options(DataOptions, total=False):
     group_by: str | None  # hold out by this column, such as a patient, and not by image
     model: str | None  # the family; `mcan` by default
     from_model: StrPath | None  # a saved model to fine-tune; with `model`, a variant starts from its weights
-    preset: str | None  # `fast`, `balanced` or `best`; by default `balanced`, or `fast` where that cannot serve
+    preset: str | None  # `tiny`, `fast`, `balanced` or `best`; by default `balanced`, or else `fast`
     recipe: str | None  # `small-data`, which is the default, `paper`, or a paper's recipe by name
     encoder: StrPath | None  # these three are for `ImageEncoder.from_name`
     grid: int | None

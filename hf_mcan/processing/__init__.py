@@ -1,3 +1,3 @@
 """Text and images to model inputs. Files here import only their siblings, because checkpoints carry copies."""
 
-from . import detector, grounder, picture_readers, tuned_encoder  # noqa: F401  (each registers its rows)
+from . import chat, detector, grounder, picture_readers, tuned_encoder  # noqa: F401  (each registers its rows)

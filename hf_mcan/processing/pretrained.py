@@ -22,6 +22,8 @@ HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # The tokenizer is a text tower's, which fine-tuning needs for new answers.
 OTHER_FILES = ("preprocessor_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "spiece.model")
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+CHAT_FILES = (*CHAT_TEMPLATES, "processor_config.json", "video_preprocessor_config.json")
 
 
 @contextmanager
@@ -73,7 +75,8 @@ def model_files(find: Callable[[str], Path | None]) -> list[Path]:
     shards = set()
     if weights is not None and weights.suffix == ".json":
         shards = {Path(name).name for name in json.loads(weights.read_text(encoding="utf-8"))["weight_map"].values()}
-    return sorted(filter(None, (weights, *map(find, (*shards, *OTHER_FILES)))))
+    for_chat = CHAT_FILES if any(map(find, CHAT_TEMPLATES)) else ()
+    return sorted(filter(None, (weights, *map(find, (*shards, *OTHER_FILES, *for_chat)))))
 
 
 def files_of(folder: Path) -> list[Path]:

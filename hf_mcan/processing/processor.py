@@ -69,7 +69,7 @@ class MCANProcessor(ProcessorMixin):
         max_question_length: A question of more tokens is refused.
         max_regions: Only the first so many regions of an image are used.
         feature_source: What made the training regions, if not `encoder`. Regions that name another maker are refused.
-        question_encoder: A frozen encoder that reads each question with its picture, and gives `text_feats`.
+        question_encoder: A frozen encoder that reads each question, perhaps with its picture, and gives `text_feats`.
         answers: The model's answers, once any have been added to it.
         cuts_questions: Cut a long question, as the papers do, and do not refuse it.
         is_unmixed: Its model is a stored ensemble after `unmix`, which loading an adapter has to repeat.
@@ -148,7 +148,7 @@ class MCANProcessor(ProcessorMixin):
 
         inputs = self.tokenize(questions, max_length, to_limit=padding == "max_length")
         if self.question_encoder is not None:
-            read = self._read_with_pictures(self.question_encoder, regions, questions, choice_mask)
+            read = self._read_questions(self.question_encoder, regions, questions, choice_mask)
             inputs |= self.question_encoder.batch(read, inputs["input_ids"].shape[1], dtype)
         if choice_mask is not None:
             inputs["choice_mask"] = choice_mask.numpy()
@@ -170,7 +170,7 @@ class MCANProcessor(ProcessorMixin):
         self, regions: Sequence[object], questions: Sequence[str], offered: Tensor | None
     ) -> list[bool]:
         """For each question, whether stored regions serve without their picture."""
-        if self.question_encoder is None:
+        if not self.needs_pictures:
             return [True] * len(questions)
         return [one is not None for one in self.cache.question_inputs(self, regions, questions, offered)]
 
@@ -219,29 +219,26 @@ class MCANProcessor(ProcessorMixin):
             return pad_regions(list(map(as_regions, regions)), self.max_regions, dtype)
         return self.encoder.batch(regions, self.max_regions, dtype)
 
-    def _read_with_pictures(
+    def _read_questions(
         self, reader: QuestionEncoder, regions: Sequence[Encoded], questions: Sequence[str], offered: Tensor | None
     ) -> list[np.ndarray]:
         """What the question encoder gives for each question: from the cache, or from the `patches` of its image."""
         found = self.cache.question_inputs(self, regions, questions, offered)
-        rows_by_picture: dict[int, list[int]] = {}
-        for row, own in enumerate(found):
-            if own is None:
-                rows_by_picture.setdefault(id(regions[row]), []).append(row)
-        rows = []
-        states = []
-        for alike in equal_batches(sorted(rows_by_picture.values(), key=len), len, reader.batch_size):
-            patches: list = [getattr(regions[own[0]], "patches", None) for own in alike]
-            if any(one is None for one in patches):
-                raise InputError(NEEDS_PICTURES)
-            asked = [row for own in alike for row in own]
-            rows += asked
-            states += reader.encode_questions(torch.stack(patches), [questions[row] for row in asked])
+        rows = [row for row, own in enumerate(found) if own is None]
+        if reader.reads_pictures:
+            rows, states = _read_with_pictures(reader, regions, questions, rows)
+        else:
+            states = reader.encode_texts([questions[row] for row in rows])
         if rows:
             inputs = reader.question_inputs(states, self.answers, None if offered is None else offered[rows])
             for row, own in zip(rows, inputs, strict=True):
                 found[row] = own
         return found
+
+    @property
+    def needs_pictures(self) -> bool:
+        """Whether ready-made regions are not enough for its question encoder."""
+        return self.question_encoder is not None and self.question_encoder.reads_pictures
 
     @property
     def gives_word_states(self) -> bool:
@@ -300,7 +297,7 @@ class MCANProcessor(ProcessorMixin):
                 "This model was trained on ready-made regions and has no image encoder. Give it regions made the same "
                 "way, or train one with an encoder."
             )
-        parts = self._frozen_parts()
+        parts = self._frozen_parts() if self.needs_pictures else [self.encoder]
         resizers = {part.image_size: part.resize for part in parts}
         known = dict(self._last_picture)
         contents = {}
@@ -321,7 +318,7 @@ class MCANProcessor(ProcessorMixin):
         """Each picture is given by the sizes that are needed of it."""
         regions: Iterable = encoder.encode(one[encoder.image_size] for one in pictures)  # lazily
         reader = self.question_encoder
-        if reader is None:
+        if reader is None or not reader.reads_pictures:
             return regions
         patches = reader.encode_images([one[reader.image_size] for one in pictures])
         if reader.has_tower_of(encoder):
@@ -334,7 +331,7 @@ class MCANProcessor(ProcessorMixin):
             return
         count = self.encoder.region_count
         as_picture = "If it is a grey picture, give it as a PIL image."
-        if self.question_encoder is not None:
+        if self.needs_pictures:
             raise InputError(f"A 2-D array of floats is regions. {NEEDS_PICTURES} {as_picture}")
         if count and len(image) not in (count, self.max_regions):
             raise InputError(
@@ -428,6 +425,25 @@ class MCANProcessor(ProcessorMixin):
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "AutoProcessor") -> None:
         """Nothing to do: the code is always saved."""
+
+
+def _read_with_pictures(
+    reader: QuestionEncoder, regions: Sequence[Encoded], questions: Sequence[str], rows: list[int]
+) -> tuple[list[int], list[np.ndarray]]:
+    """Those rows, in the order in which they were read, and their states."""
+    by_picture: dict[int, list[int]] = {}
+    for row in rows:
+        by_picture.setdefault(id(regions[row]), []).append(row)
+    order = []
+    states = []
+    for alike in equal_batches(sorted(by_picture.values(), key=len), len, reader.batch_size):
+        patches: list = [getattr(regions[own[0]], "patches", None) for own in alike]
+        if any(one is None for one in patches):
+            raise InputError(NEEDS_PICTURES)
+        asked = [row for own in alike for row in own]
+        order += asked
+        states += reader.encode_questions(torch.stack(patches), [questions[row] for row in asked])
+    return order, states
 
 
 def _files_of(one: type) -> set[Path]:

@@ -1,4 +1,4 @@
-"""A frozen question encoder that reads the picture too, so that its word states already hold much of the answer."""
+"""Frozen question encoders. One that reads the picture too gives word states that already hold much of the answer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +31,9 @@ class QuestionNetwork(nn.Module):
     """How one architecture reads questions with their pictures. A subclass supplies `encode_questions`."""
 
     model_class: ClassVar[type[PreTrainedModel] | str] = "AutoModel"  # the class of `self.model`, or its name
+    reads_pictures: ClassVar[bool] = True
+    can_be_exported: ClassVar[bool] = True
+    preprocessing: ClassVar[dict] = {}  # a fixed `size`, `image_mean` or `image_std`, in place of the checkpoint's
     gives_patches: ClassVar[bool] = False  # whether `encode_images` gives a class token's state and then the patches'
 
     def __init__(self, name: str, dtype: torch.dtype, **hub: object) -> None:
@@ -66,7 +69,16 @@ class QuestionNetwork(nn.Module):
         raise NotImplementedError
 
 
-QUESTION_NETWORKS: dict[str, type[QuestionNetwork]] = {}  # by `model_type`
+class TextNetwork(QuestionNetwork):
+    """A BERT-like model, which is given no pictures."""
+
+    reads_pictures = False
+
+    def encode_questions(self, images: Tensor, input_ids: Tensor, mask: Tensor) -> Tensor:
+        return self.model(input_ids, mask).last_hidden_state
+
+
+QUESTION_NETWORKS: dict[str, type[QuestionNetwork]] = {"bert": TextNetwork}  # by `model_type`
 
 
 def register_question_encoder(model_type: str, network: type[QuestionNetwork]) -> None:
@@ -74,24 +86,26 @@ def register_question_encoder(model_type: str, network: type[QuestionNetwork]) -
 
 
 def reads_pictures(name: str | PathLike, **hub: object) -> bool:
-    """Whether this checkpoint is a `QuestionEncoder`, and not a model of text alone."""
+    """Whether this checkpoint reads a question with its picture, and is not a model of text alone."""
     with loading(str(name)):
-        return PreTrainedConfig.get_config_dict(str(name), **hub)[0].get("model_type") in QUESTION_NETWORKS
+        model_type = PreTrainedConfig.get_config_dict(str(name), **hub)[0].get("model_type")
+    return QUESTION_NETWORKS.get(model_type, TextNetwork).reads_pictures
 
 
 @dataclass(eq=False, kw_only=True)
 class QuestionEncoder(FrozenEncoder):
-    """Turns a question and its picture into the words' states. Its `network` is a `QuestionNetwork`."""
+    """Turns a question, and perhaps its picture, into the words' states. Its `network` is a `QuestionNetwork`."""
 
     kind: ClassVar[str] = "question_encoder"
 
     @classmethod
     def from_name(cls, name: str | PathLike, image_size: int | None = None, **hub: object) -> Self:
         fields, _, preprocessing = cls._pin(name, hub)
-        encoder = cls(**fields, **normalization(preprocessing), image_size=IMAGE_SIZE).resized(image_size)
-        if encoder.model_type not in encoder.networks():
-            raise InputError(f"{name} is a {encoder.model_type} model, which cannot answer questions.")
-        return encoder
+        network = cls.networks().get(fields["model_type"])
+        if network is None:
+            raise InputError(f"{name} is a {fields['model_type']} model, which cannot answer questions.")
+        scaling = normalization(preprocessing | network.preprocessing)
+        return cls(**fields, **scaling, image_size=IMAGE_SIZE).resized(image_size)
 
     @staticmethod
     def networks() -> dict[str, type[QuestionNetwork]]:
@@ -100,12 +114,21 @@ class QuestionEncoder(FrozenEncoder):
     def resized(self, image_size: int | None) -> Self:
         image_size = self.image_size if image_size is None else image_size
         check_sizes(image_size, None)
-        return replace(self, image_size=image_size)
+        return replace(self, image_size=self.network_class.preprocessing.get("size", image_size))
+
+    @property
+    def code(self) -> list:
+        return [type(self), self.network_class]
 
     @property
     def identity(self) -> str:
         name = f"a local {self.model_type} model" if self.is_local else self.name
-        return f"{name}@{self.revision[:16]} ({self.image_size} px{self.rounding})"
+        reads = f"{self.image_size} px" if self.reads_pictures else "text alone"
+        return f"{name}@{self.revision[:16]} ({reads}{self.rounding})"
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.network_class.reads_pictures
 
     @property
     def network_class(self) -> type[QuestionNetwork]:
@@ -162,6 +185,10 @@ class QuestionEncoder(FrozenEncoder):
             lengths = mask.sum(1).tolist()
             found += [own[:length] for own, length in zip(states.float().cpu().numpy(), lengths, strict=True)]
         return found
+
+    def encode_texts(self, questions: Sequence[str]) -> list[np.ndarray]:
+        """The same, for an encoder that reads no pictures."""
+        return self.encode_questions(torch.empty(1, 0), questions)
 
     def question_inputs(
         self, states: list[np.ndarray], answers: Sequence[str], offered: Tensor | None

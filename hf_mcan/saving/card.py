@@ -107,7 +107,9 @@ def _question_encoder(config: VQAConfig, processor: MCANProcessor | None, histor
         return "word vectors"
     if config.text_encoder_config is None:
         reader = processor.question_encoder if processor else None
-        return f"{reader.identity if reader else 'a frozen encoder'}, which also reads the picture"
+        if reader is None:
+            return "a frozen encoder"
+        return reader.identity + ", which also reads the picture" * reader.reads_pictures
     named = history.question_encoder if history else None
     return named if named and named != UNNAMED else f"a {config.text_encoder_config['model_type']} encoder"
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForVisualQuestionAnswering, Pipeline, PreTrainedConfig
 
-from ..checkpoints import located
+from ..checkpoints import NAMES, located
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import VQAConfig
 from ..processing.pretrained import HUB_OPTIONS
@@ -35,7 +35,8 @@ def load_model(model: StrPath, **hub: object) -> tuple[VQAForAnswering, MCANProc
         unfinished = " Its training has not finished; go on with --resume." if (path / "checkpoints").is_dir() else ""
         raise InputError(f"{name} is not a saved model: it has no config.json.{unfinished}")
     if not path.exists() and (path.is_absolute() or len(path.parts) != 2 or name.startswith(".")):
-        raise InputError(f"There is no model folder {name}. A model on the Hub is OWNER/NAME, and ours is mcan-base.")
+        ours = " and ".join(NAMES)
+        raise InputError(f"There is no model folder {name}. A model on the Hub is OWNER/NAME, and ours are {ours}.")
     for file in (path / one for one in JSON_FILES if (path / one).is_file()):
         with reading(file):  # `transformers` would not say which one is damaged
             read_json(file)

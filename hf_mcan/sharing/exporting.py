@@ -130,6 +130,8 @@ def export(model: StrPath, output: StrPath, *, int8: bool = False, overwrite: bo
 def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath, int8: bool) -> dict[str, float]:
     encoder = processor.encoder
     reader = processor.question_encoder
+    if reader and not reader.network_class.can_be_exported:
+        raise InputError(f"A {reader.model_type} question encoder cannot be exported. Serve it with `hf-mcan serve`.")
     promise = promise_of(network)
     blocks = network.model.image_blocks
     network.model.image_blocks = None  # they go into the image encoder's graph
@@ -146,13 +148,14 @@ def _export(network: VQAForAnswering, processor: MCANProcessor, output: StrPath,
         if reader:
             differences |= _export_question_encoder(reader.in_half(False), processor.answers, is_shared, draft, int8)
         shutil.copyfile(Path(__file__).with_name(RUNNER), draft / RUNNER)
+        readers_size = reader.image_size if reader and reader.reads_pictures else None
         manifest = {
             "format_version": FORMAT_VERSION,
             "answers": network.config.answers,
             "scores": "sigmoid" if network.config.loss == "bce" else "softmax",
             "image_size": encoder and encoder.image_size,
             "least_side": encoder and encoder.least_side,
-            "question_encoder": reader and {"name": reader.kind, "image_size": reader.image_size},
+            "question_encoder": reader and {"name": reader.kind, "image_size": readers_size},
             "max_question_length": processor.max_question_length,
             "max_regions": processor.max_regions,
             "int8": int8,

@@ -45,7 +45,7 @@ class Runner:
         self.settings = json.loads((folder / "export.json").read_text(encoding="utf-8"))
         if self.settings["image_size"] is None:
             raise ValueError("This model was trained on ready-made regions, so it cannot take pictures.")
-        self.reader = self.settings["question_encoder"]  # one that reads the picture too, if the model has it
+        self.reader = self.settings["question_encoder"]  # a frozen one, if the model has it
         names = ["image_encoder", "model", *([self.reader["name"]] if self.reader else [])]
         with ThreadPoolExecutor() as pool:
             self.graphs = dict(zip(names, pool.map(_session, (folder / f"{name}.onnx" for name in names)), strict=True))
@@ -72,7 +72,9 @@ class Runner:
         inputs["visual_attention_mask"] = np.ones(features.shape[:2], np.int64)
         if self.reader:
             graph = self.graphs[self.reader["name"]]
-            seen = {"patches": encoded[2]} if encoded[2:] else {"pixels": _pixels(picture, self.reader["image_size"])}
+            seen = {"patches": encoded[2]} if encoded[2:] else {}
+            if self.reader["image_size"] and not seen:
+                seen = {"pixels": _pixels(picture, self.reader["image_size"])}
             [read] = graph.run(None, seen | _as_inputs(self.readers_tokenizer(questions)))
             inputs[graph.get_outputs()[0].name] = read[:, : inputs["input_ids"].shape[1]] if read.ndim == 3 else read
         model = self.graphs["model"]

@@ -1,41 +1,36 @@
-"""`distill`: pretrains an MCAN to give a teacher's scores from the teacher's own word states, without its decoder."""
+"""`distill`: pretrains an MCAN to give a teacher's scores, over the encoders of a preset."""
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save
-from torch import Tensor
-from torch.nn import functional as F
 
-from ..answering.collator import Example, VQACollator
 from ..answering.predictor import Predictor
 from ..building.from_random_weights import sample_regions, standardize
 from ..evaluation.scores import question_score
 from ..evaluation.summary import Outcome, percent, summarize
-from ..features.answer_scores import answer_scores, score_key
+from ..features.answer_scores import answer_scores
 from ..features.cache import digest_of, file_digest
 from ..features.joining import QuestionReader, Questions, encoded
-from ..features.store import ArrayStore
 from ..models.answer_head import VQAForAnswering
-from ..models.answers import AnswerRows
+from ..models.answers import AnswerRows, label_key
 from ..models.configuration_mcan import MCANConfig
 from ..models.modeling_mcan import MCANForVisualQuestionAnswering
-from ..planning.recipes import LONGEST_QUESTION, with_settings
+from ..planning.recipes import DEFAULT_PRESET, LONGEST_QUESTION, PRESETS, TINY, Preset, with_settings
 from ..planning.settings import Recipe, TrainingSettings
 from ..processing.encoder import ImageEncoder
 from ..processing.grounder import Grounder
 from ..processing.pictures import read_picture
 from ..processing.processor import MCANProcessor
-from ..processing.question_encoder import BLIP_VQA, IMAGE_SIZE, QuestionEncoder
+from ..processing.question_encoder import BLIP_VQA, QuestionEncoder
 from ..questions.answer_list import common_answers
 from ..questions.examples import Data, load_examples
 from ..questions.image_files import file_id, pictures_in
@@ -45,16 +40,17 @@ from ..questions.splits import FOR_SCORING, labelled, rows_for
 from ..saving.history import RECORD, History, public_names, weights_digest
 from ..saving.writing import check_replaceable, saving_model
 from ..support.devices import AUTO, Device, choose_device, training_precision
-from ..support.errors import InputError
+from ..support.errors import InputError, check_choice
 from ..support.files import Paths, StrPath, as_paths, write_json
 from ..support.outputs import claimed, paths_among
 from ..support.runtime import is_main_process, logger, wait_for_everyone
 from .question_pool import QuestionPool, varied
 from .run import describe
 from .run_folder import RunFolder
+from .teaching import Teaching, scores_of
 
 UNLISTED_ANSWERS = 5000  # they are distilled too, by their text alone, so that any new answer's text serves as its row
-TEMPERATURES = (1, 2)
+VIEWED_AS = " as "  # between a file's digest and its name, which seeds its view
 DISTILLATION = Recipe(
     "distillation",
     config={
@@ -85,6 +81,34 @@ DISTILLATION = Recipe(
 )
 
 
+@dataclass(frozen=True)
+class Distillation:
+    """
+    Args:
+        lookalikes: Each of the pool's own answers is also taught, on so many pictures that are like its own.
+    """
+
+    recipe: Recipe
+    temperatures: tuple[float, ...]
+    lookalikes: int = 0
+
+
+# By preset. Over the teacher's own encoders, a student has only to do the work of the teacher's decoder.
+DISTILLATIONS = {
+    DEFAULT_PRESET: Distillation(DISTILLATION, (1, 2)),
+    TINY: Distillation(
+        replace(
+            DISTILLATION,
+            config=DISTILLATION.config | {"bilinear_size": 512, "feature_noise": 0.5},
+            epochs=2,
+            batch_size=256,
+        ),
+        temperatures=(1,),
+        lookalikes=3,
+    ),
+}
+
+
 def distill(
     pictures: Paths,
     pool: Data,
@@ -92,6 +116,7 @@ def distill(
     *,
     eval: Data | None = None,
     teacher: StrPath = BLIP_VQA,
+    preset: str = DEFAULT_PRESET,
     epochs: int | None = None,
     settings: Mapping[str, object] | None = None,
     seed: int = 0,
@@ -104,22 +129,25 @@ def distill(
     Args:
         pictures: Folders of pictures. They need no labels.
         pool: Questions with answers and picture ids, in any layout. Its answers choose like questions and name the
-            answers to score; they are never labels.
+            answers to score. None is ever the label of its own picture.
         eval: Data to score the model and its teacher on. None of its pictures or questions is trained on.
         teacher: A BLIP-VQA.
+        preset: `balanced` reads through the teacher's encoders, as `mcan-base` does, and `tiny` as `mcan-tiny` does.
         settings: Any field of the recipe or of `MCANConfig`.
         resume: Go on with the run in `output`. The teacher's work is kept in the cache in any case.
     """
     device = choose_device(device)
-    recipe = with_settings(DISTILLATION, ({} if epochs is None else {"epochs": epochs}) | dict(settings or {}))
+    check_choice(preset, DISTILLATIONS, "preset to distil")
+    changes = ({} if epochs is None else {"epochs": epochs}) | dict(settings or {})
+    method = DISTILLATIONS[preset]
+    recipe = with_settings(replace(method.recipe, preset=preset), changes)
     with claimed(output):
         folder = RunFolder(output, resume, overwrite)
         if folder.is_finished:
             return folder.record()
         check_replaceable(output, paths_among(pool, eval))
 
-        encoder = ImageEncoder.from_name(teacher, image_size=IMAGE_SIZE).to(device).at_its_quickest()
-        reader = QuestionEncoder.from_name(teacher).to(device).at_its_quickest()
+        encoder, reader = _encoders(PRESETS[preset], teacher, device)
         scorer = Grounder.from_name(teacher).to(device).at_its_quickest()
         scored = None
         if eval is not None:
@@ -129,26 +157,43 @@ def distill(
         questions = _ask(as_paths(pictures), question_pool, scored, encoder, scorer)
         listed = common_answers()
         unlisted = question_pool.answers_beside(listed, UNLISTED_ANSWERS)
-        plan = asdict(recipe) | {"text_encoder": public_names(teacher)[0], "data": describe(questions), "seed": seed}
+        plan = asdict(recipe) | {"text_encoder": public_names(reader.name)[0]}
+        plan |= {"data": describe(questions), "seed": seed}
         folder.start(plan | {"teacher": scorer.identity, "answers": digest_of("\n".join(unlisted).encode())})
         targets = answer_scores(scorer, listed + unlisted, questions)
+        places = {label_key(name): place for place, name in enumerate(listed + unlisted)}
+        taught = _with_lent_answers(questions, question_pool, method.lookalikes, places)
 
         transformers.set_seed(seed)
         student = _student(recipe, listed, questions, encoder, reader)
         student.model.to(device)
-        log = _train(student, unlisted, recipe, questions, targets, folder.checkpoints / "final", seed)
+        teaching = Teaching(targets, places, _text_rows(student, unlisted), method.temperatures)
+        log = _train(student, recipe, teaching, taught, folder.checkpoints / "final", seed)
         student.model = with_bilinear_pooling(student.model).to(device)
         student.model.half().float()  # as it is saved
 
         history = _history(student, scorer, questions, scored, folder.plan)
         history = replace(
-            history, data=public_names(pool), scored_data=None if eval is None else public_names(eval), history=log
+            history,
+            data=public_names(pool),
+            questions=len(taught),
+            scored_data=None if eval is None else public_names(eval),
+            history=log,
         )
         if is_main_process():
             _save(student, history, folder.path)
             folder.discard_checkpoints()
         wait_for_everyone()
     return asdict(history)
+
+
+def _encoders(preset: Preset, teacher: StrPath, device: torch.device) -> tuple[ImageEncoder, QuestionEncoder]:
+    for_pictures, for_questions = (
+        teacher if name in (BLIP_VQA, None) else name for name in (preset.encoder, preset.question_encoder)
+    )
+    encoder = ImageEncoder.from_name(for_pictures, image_size=preset.image_size)
+    reader = QuestionEncoder.from_name(for_questions, preset.image_size)
+    return encoder.to(device).at_its_quickest(), reader.to(device).at_its_quickest()
 
 
 def _wording(question: str) -> str:
@@ -178,7 +223,7 @@ def _ask(
         digest = file_digest(file)
         if digest not in barred:
             name = file_id(file)
-            key = f"{digest} as {name}"
+            key = f"{digest}{VIEWED_AS}{name}"
             sources[key] = partial(_view, file, name)
             asked += [(key, question) for question in pool.questions_for(name)]
     if not asked:
@@ -187,6 +232,17 @@ def _ask(
     keys, texts = map(list, zip(*asked, strict=True))
     columns: dict[str, list] = {"image_id": keys, "question": texts, "answers": [References()] * len(asked)}
     return Questions(columns, encoded(encoder, teacher, asked, sources), sources)
+
+
+def _with_lent_answers(questions: Questions, pool: QuestionPool, count: int, known: Container[str]) -> Questions:
+    keys = {key.partition(VIEWED_AS)[2]: key for key in questions.sources}
+    columns = {name: list(cells) for name, cells in questions.columns.items()}
+    for picture, question, answer in pool.lent_to(keys, count):
+        if label_key(answer) in known:
+            columns["image_id"].append(keys[picture])
+            columns["question"].append(question)
+            columns["answers"].append(References([answer]))
+    return replace(questions, columns=columns)
 
 
 def _view(file: Path, name: str) -> Image.Image:
@@ -223,50 +279,19 @@ def with_bilinear_pooling(model: VQAForAnswering) -> VQAForAnswering:
     return type(model).starting_from(model, config)[0]
 
 
-def scores_of(scores: ArrayStore, examples: Sequence[Example]) -> np.ndarray:
-    """(examples, answers)."""
-    return np.concatenate([scores[score_key(one["image_id"], one["question"])] for one in examples])
-
-
-@dataclass
-class TeachingCollator:
-    """Its `labels` are the teacher's log-probabilities."""
-
-    collate: VQACollator
-    targets: ArrayStore
-
-    def __call__(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        return self.collate(examples) | {"labels": torch.from_numpy(scores_of(self.targets, examples))}
-
-
-def _distillation_loss(
-    unlisted: AnswerRows, model: MCANForVisualQuestionAnswering, inputs: dict[str, Tensor]
-) -> Tensor:
-    teacher = inputs["labels"].float()
-    logits = model(**inputs | {"labels": None}, extra_answers=unlisted).logits.float()
-    return torch.stack([F.cross_entropy(logits / one, (teacher / one).softmax(1)) for one in TEMPERATURES]).sum()
+def _text_rows(student: Predictor, answers: list[str]) -> AnswerRows:
+    vectors = student.processor.answer_vectors(answers or [""])
+    assert vectors is not None
+    vectors = vectors[: len(answers)].to(student.model.device)
+    return AnswerRows(answers, vectors, vectors.new_zeros(len(answers)))
 
 
 def _train(
-    student: Predictor,
-    unlisted: list[str],
-    recipe: Recipe,
-    questions: Questions,
-    targets: ArrayStore,
-    folder: Path,
-    seed: int,
+    student: Predictor, recipe: Recipe, teaching: Teaching, questions: Questions, folder: Path, seed: int
 ) -> list[dict[str, float]]:
     from .trainer import train_with_recipe  # `Trainer` takes seconds to import
 
-    processor = student.processor
-    vectors = processor.answer_vectors(unlisted or [""])
-    assert vectors is not None
-    vectors = vectors[: len(unlisted)].to(student.model.device)
-    loss = partial(_distillation_loss, AnswerRows(unlisted, vectors, vectors.new_zeros(len(unlisted))))
-    inputs = VQACollator(processor, None, questions.regions)
-    return train_with_recipe(
-        student, TrainingSettings.of(recipe), questions, None, folder, seed, TeachingCollator(inputs, targets), loss
-    )
+    return train_with_recipe(student, TrainingSettings.of(recipe), questions, None, folder, seed, teaching)
 
 
 def teacher_accuracy(teacher: Grounder, answers: Sequence[str], questions: Questions) -> float:
@@ -295,7 +320,7 @@ def _history(
         weights=digest,
         scored_weights=digest if scores else None,
         scores=scores,
-        question_encoder=teacher.name,
+        question_encoder=plan["text_encoder"],
         device=model.device.type,
         precision=training_precision(model.device, model.num_parameters(only_trainable=True)),
         teachers={teacher.name: len(questions)},

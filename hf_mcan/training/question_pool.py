@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -26,9 +26,11 @@ class QuestionPool:
         self.answers = answers
         self.all_questions = questions
         self.questions: dict[str, list[str]] = defaultdict(list)
+        self.answered: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self.words: dict[str, set[str]] = defaultdict(set)
         for picture, question, answer in zip(pictures, questions, answers, strict=True):
             self.questions[picture].append(question)
+            self.answered[picture].append((question, answer))
             self.words[picture].update(re.findall(r"\w+", f"{question} {answer}".lower()))
         self.pictures = list(self.questions)
 
@@ -47,13 +49,26 @@ class QuestionPool:
             totals[self.places[word]] += self.weights[word]
         return totals
 
+    def _likeness(self, picture: str) -> np.ndarray:
+        return self._overlap(self.words[picture]) / self.lengths
+
+    def lent_to(self, pictures: Container[str], count: int) -> Iterator[tuple[str, str, str]]:
+        """Each question and its answer, with each of the `count` other pictures among those that are most like its own.
+
+        Many are wrong there, but they show what people ask of such a picture, and what the answer tends to be.
+        """
+        places = np.array([place for place, one in enumerate(self.pictures) if one in pictures], int)
+        for picture, answered in self.answered.items() if count else ():
+            nearest = places[np.argsort(-self._likeness(picture)[places], kind="stable")[: count + 1]]
+            others = [self.pictures[place] for place in nearest if self.pictures[place] != picture]
+            yield from ((other, question, answer) for other in others[:count] for question, answer in answered)
+
     def questions_for(self, picture: str, count: int = QUESTIONS_PER_PICTURE) -> list[str]:
         """The same at every call. A picture that the pool does not know gets random ones."""
         draw = random.Random(picture)
         suited = []
         if picture in self.questions:
-            likeness = self._overlap(self.words[picture]) / self.lengths
-            for place in np.argsort(-likeness, kind="stable")[:count]:
+            for place in np.argsort(-self._likeness(picture), kind="stable")[:count]:
                 suited += self.questions[self.pictures[place]]
         chosen = list(dict.fromkeys(suited))[: max(count - AT_RANDOM, 0)]
         chosen += draw.choices(self.all_questions, k=count - len(chosen))

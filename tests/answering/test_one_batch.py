@@ -71,7 +71,7 @@ def test_the_batch_is_the_processors(name, way, request, picture, batches, tmp_p
     for _ in ("with an empty cache", "with a full one"):
         batches.clear()
         WAYS[way](vqa, rows)
-        assert_close(batches[0], expected, atol=1e-3, rtol=1e-3)  # the cache holds fp16
+        assert_close(batches[0], expected, atol=1e-3, rtol=1e-3, check_device=False)  # the cache holds fp16
         hf_mcan.evaluate(vqa, rows)
 
 

@@ -7,8 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-import transformers as hf
-from helpers import BLIP_WORDS, TINY_TRANSFORMER
 from PIL import Image
 
 import hf_mcan
@@ -120,26 +118,6 @@ def test_rows_that_are_always_refused_do_not_keep_a_run_from_the_rest(server):
     assert list(ServerTeacher("llava", server.url).answer(PICTURE, asked)) == [{}] * 20 + [{"red": None}]
 
 
-@pytest.fixture(scope="module")
-def llava(tmp_path_factory):
-    torch.manual_seed(0)
-    folder, marks = tmp_path_factory.mktemp("llava"), ["<image>", "<think>", "</think>"]
-    vocabulary = {word: n for n, word in enumerate([*BLIP_WORDS, *marks, "sorry"])}
-    tokenizer = hf.BertTokenizer(vocab=vocabulary, extra_special_tokens=marks, eos_token="[SEP]")
-    template = "<image> {{ messages[0].content[1].text }}"
-    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
-    hf.LlavaProcessor(
-        hf.CLIPImageProcessorPil(**sizes), tokenizer, 16, "default", template, num_additional_image_tokens=1
-    ).save_pretrained(folder)
-    vision = hf.CLIPVisionConfig(image_size=32, patch_size=16, **TINY_TRANSFORMER)
-    text = hf.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **TINY_TRANSFORMER)
-    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(BLIP_WORDS))
-    model = hf.LlavaForConditionalGeneration(config)
-    model.lm_head.weight.data[[*range(5), *range(-4, 0)]] = 0  # left to itself, it says only plain words
-    model.save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.fixture
 def teacher(llava, monkeypatch):
     monkeypatch.setattr(local_teachers, "has_quick_bf16", lambda device: False)
@@ -170,7 +148,7 @@ def test_a_chat_model_encodes_the_picture_once_and_says_what_it_would_generate(t
     ids=["a long thought", "choices", "the template's thought", "an open thought", "no end", "a refusal"],
 )
 def test_only_a_chat_models_final_answer_is_taken(teacher, opening, script, choices, expected):
-    teacher.processor.chat_template += opening
+    teacher.network.processor.chat_template += opening
     tokens = iter(teacher.tokenizer(script).input_ids)  # its [CLS] is spent on the picture's part of the prompt
 
     def follow_script(module, inputs, logits):

@@ -14,6 +14,7 @@ import torch
 from accelerate import infer_auto_device_map
 from helpers import QUICK, ROOT, feature_task, in_two_processes, random_batch, run_python, tiny_model, write_table
 from lifecycle import go_through_it_all
+from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, pipeline
@@ -76,10 +77,11 @@ def test_padded_rows_under_compile(name, task, tmp_path, monkeypatch):
         return graph.forward
 
     torch.compiler.reset()
-    compile = partial(torch.compile, backend=backend, dynamic=True)
+    counters.clear()
+    compile = partial(torch.compile, backend=backend)
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model))
     go_through_it_all(name, task, tmp_path, compile=True)
-    assert graphs
+    assert graphs and not counters["graph_break"]
 
 
 @pytest.fixture(scope="module")

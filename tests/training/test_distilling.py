@@ -87,6 +87,24 @@ def test_a_picture_is_asked_its_own_questions_and_those_of_like_pictures():
     assert [text.rstrip("?") for text in asked[:2]] == ["Is the zebra awake", "How many zebra stripes"]
 
 
+def test_an_answer_is_lent_to_the_likest_pictures_and_never_to_its_own():
+    rows = [("1", "Is the zebra awake?", "yes"), ("2", "Which animal?", "zebra"), ("3", "How many zebra stripes?", "9")]
+    rows += [(str(n), f"Where is bus {n}?", "here") for n in range(4, 40)]
+    lent = QuestionPool(*zip(*rows, strict=True)).lent_to({"1", "3", "4", "5"}, 1)
+    pictures = {question: picture for picture, question, _ in lent}
+    assert pictures["Is the zebra awake?"] == "3" and pictures["Which animal?"] in "13"
+    assert pictures["Where is bus 4?"] == "5"
+
+
+def test_a_tiny_student_learns_the_pools_answers(tiny_preset, blip, shapes, picture, tmp_path, monkeypatch):
+    monkeypatch.setitem(distilling.PRESETS, "tiny", tiny_preset)
+    pictures = sorted(file.stem for file in shapes.glob("images/*"))
+    rows = [{"image_id": name, "question": "What is it?", "answer": "red blue"} for name in pictures]
+    options = {"teacher": blip, "preset": "tiny", "epochs": 20, "settings": SMALL | {"learning_rate": 0.01}}
+    hf_mcan.distill(shapes / "images", write_table(tmp_path / "pool.csv", rows), tmp_path / "model", **options)
+    assert hf_mcan.ask(tmp_path / "model", picture, "What is it?")[0]["answer"] == "red blue"
+
+
 def test_the_bilinear_pooling_is_idle_until_it_is_fine_tuned(pretrained, fine_tuned):
     folders = pretrained, hf_mcan.pretrained("mcan-base"), fine_tuned
     assert [bool(weights_of(one)["model.bilinear.merge.weight"].any()) for one in folders] == [False, False, True]

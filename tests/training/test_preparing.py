@@ -72,7 +72,7 @@ def test_the_recipe_and_the_mix_give_the_commands_model(shapes, tiny_presets, pi
     assert trainer.evaluate(parts.dataset(shapes / "train.csv"))["eval_accuracy"] > 90
     trainer.save_model()
     model = AutoModelForVisualQuestionAnswering.from_pretrained(tmp_path / "script")
-    [best] = model.top_answers(model(**inputs).logits, 1)[0]
+    [best] = model.top_answers(model(**inputs.to(model.device)).logits, 1)[0]
     assert best == expected | {"score": pytest.approx(expected["score"], abs=0.15)}
 
     row = hf_mcan.load_examples(shapes / "test.csv").map(AutoProcessor.from_pretrained(tmp_path / "script"))[1]
@@ -120,7 +120,7 @@ def test_ten_answers_get_the_vqa_score(loss, tmp_path):
     task = feature_task(tmp_path)
     rows = [{"image_id": n, "question": "which", "answers": ["a"] * (n % 5) + ["b"] * (10 - n % 5)} for n in range(24)]
     parts = hf_mcan.prepare(rows, eval=rows, features=task["features"], **SMALL | {"settings": {"loss": loss}})
-    parts["model"].classifier.bias.data = torch.tensor([0.0, 9.0])
+    parts["model"].classifier.bias.data.copy_(torch.tensor([0.0, 9.0]))
     expected = hf_mcan.evaluate((parts["model"], parts["processing_class"]), rows, features=task["features"])
     assert Trainer(args=TrainingArguments(tmp_path), **parts).evaluate()["eval_accuracy"] == expected["accuracy"] < 90
 

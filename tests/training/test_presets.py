@@ -126,7 +126,7 @@ def test_what_the_options_make_of_the_default(
     model, processor = parts["model"], parts["processing_class"]
     assert (processor.encoder.model_type, processor.encoder.image_size, processor.encoder.grid) == tower
     assert (processor.question_encoder is not None, model.config.text_rows) == (reads_pictures, is_pretrained)
-    assert model(**parts["data_collator"]([parts["train_dataset"][row] for row in range(3)])).loss.isfinite()
+    assert model.cpu()(**parts["data_collator"]([parts["train_dataset"][row] for row in range(3)])).loss.isfinite()
 
 
 def test_naming_a_default_changes_nothing(tiny_presets, blip, shapes, cli, caplog):
@@ -171,7 +171,7 @@ def test_the_answers_take_the_labels_spelling_and_new_ones_follow(tiny_presets, 
 def test_every_label_and_every_weight_has_a_gradient(tiny_presets, shapes):
     parts = hf_mcan.prepare(shapes / "test.csv")
     model = parts["model"].train()
-    model(**parts["data_collator"]([parts["train_dataset"][row] for row in range(8)])).loss.backward()
+    model.cpu()(**parts["data_collator"]([parts["train_dataset"][row] for row in range(8)])).loss.backward()
     assert all(weight.grad is not None for weight in model.parameters())
     assert model.classifier.weight.grad.any(1).all()
 

@@ -340,7 +340,8 @@ def assert_same_weights(first, second):
     assert_close(first, second, atol=2e-5, rtol=1e-3)
 
 
-def test_accumulation_gives_the_weights_of_one_batch(task, tmp_path):
+def test_accumulation_gives_the_weights_of_one_batch(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     for steps in (1, 4):
         settings = NOTHING_RANDOM | {
             "accumulation_steps": steps,

@@ -1,0 +1,42 @@
+"""A chat model as the question encoder."""
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from torch.nn import functional as F
+
+import hf_mcan
+from hf_mcan.processing.chat import templated
+from hf_mcan.processing.question_encoder import QuestionEncoder
+
+QUESTIONS = ["Is it red?", "What colour is it, is it pink?"]
+
+
+def test_the_states_are_those_of_each_whole_prompt_alone(llava):
+    reader = QuestionEncoder.from_name(llava)
+    pictures = list(np.random.default_rng(0).integers(256, size=(2, 512, 512, 3), dtype=np.uint8))
+    states = iter(reader.encode_questions(reader.encode_images(pictures), QUESTIONS * 2))
+    model, processor = hf.AutoModel.from_pretrained(llava), hf.AutoProcessor.from_pretrained(llava)
+    for picture in pictures:
+        for question, own in zip(QUESTIONS, states, strict=False):
+            prompt = templated(processor, question)
+            inputs = processor(Image.fromarray(picture), prompt, add_special_tokens=False, return_tensors="pt")
+            with torch.no_grad():
+                expected = F.layer_norm(model(**inputs).last_hidden_state[0, 5:], (16,))  # after the picture's tokens
+            np.testing.assert_allclose(own, expected, atol=1e-4)
+
+
+def test_it_trains_is_saved_whole_and_answers(llava, default_parts, shapes, picture, tmp_path):
+    settings = {"hidden_size": 32, "final_fit": False, "question_only": False}
+    options = {"encoder": default_parts["encoder"], "text_encoder": llava, "epochs": 20, "settings": settings}
+    hf_mcan.train(shapes / "train.csv", tmp_path / "model", **options)
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    vqa = hf.pipeline("vqa", model=str(moved))
+    assert vqa(picture, "What colour is it?", top_k=1)[0]["answer"] == "red"
+    assert vqa.processor.question_encoder.name == str(moved / "question_encoder") and (moved / "chat.py").exists()
+    assert vqa.processor.token_ids(["is"]) == [vqa.processor.tokenizer.convert_tokens_to_ids(["is", "?"])]
+    assert vqa.processor.tokenizer.convert_tokens_to_ids("<image>") not in vqa.processor.token_ids(["<image>"])[0]
+    with pytest.raises(hf_mcan.InputError, match="cannot be exported"):
+        hf_mcan.export(moved, tmp_path / "onnx")
