@@ -231,7 +231,7 @@ class VQAForAnswering(VQAPreTrainedModel):
         report = super().load_adapter(peft_model_id, *args, **kwargs)
         missing = [name for name in getattr(report, "missing_keys", ()) if "modules_to_save" in name]
         if missing:  # as in transformers 5.17, which would go on to answer with the base's last layer
-            raise ModelInputError(f"The adapter's {min(missing)} was not loaded. Upgrade transformers.")
+            raise ModelInputError(f"The adapter's {min(missing)} was not loaded. If it has one, upgrade transformers.")
         return report
 
     def after_loading(self, resized: set[str]) -> None:

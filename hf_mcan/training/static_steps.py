@@ -98,12 +98,5 @@ class GraphedStep:
         """Capturing runs nothing. The loader's thread goes on pinning memory meanwhile, which is why it is local."""
         graph = torch.cuda.CUDAGraph()
         own = {name: value.clone() for name, value in batch.items()}
-        for parameter in self.gradients:
-            parameter.grad = None  # or adding to each would be a kernel of its own
         with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
-            loss = self.step(own)
-            added: list = [one.grad for one in self.gradients]
-            torch._foreach_add_(list(self.gradients.values()), added)
-        for parameter, gradient in self.gradients.items():
-            parameter.grad = gradient
-        return Capture(graph, own, loss)
+            return Capture(graph, own, self.step(own))

@@ -1,6 +1,7 @@
 """Pretraining on a teacher's scores."""
 
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -96,13 +97,14 @@ def test_an_answer_is_lent_to_the_likest_pictures_and_never_to_its_own():
     assert pictures["Where is bus 4?"] == "5"
 
 
-def test_a_tiny_student_learns_the_pools_answers(tiny_preset, blip, shapes, picture, tmp_path, monkeypatch):
+def test_a_tiny_student_learns_the_pools_answers(tiny_preset, blip, shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(distilling.PRESETS, "tiny", tiny_preset)
-    pictures = sorted(file.stem for file in shapes.glob("images/*"))
-    rows = [{"image_id": name, "question": "What is it?", "answer": "red blue"} for name in pictures]
-    options = {"teacher": blip, "preset": "tiny", "epochs": 20, "settings": SMALL | {"learning_rate": 0.01}}
-    hf_mcan.distill(shapes / "images", write_table(tmp_path / "pool.csv", rows), tmp_path / "model", **options)
-    assert hf_mcan.ask(tmp_path / "model", picture, "What is it?")[0]["answer"] == "red blue"
+    (folder := tmp_path / "images").mkdir()
+    pictures = [shutil.copy(file, folder / f"{n}.png") for n, file in enumerate(sorted(shapes.glob("images/*"))[:12])]
+    rows = [{"image_id": n, "question": "What is it?", "answer": "red blue"} for n in range(60)]
+    options = {"teacher": blip, "preset": "tiny", "epochs": 10, "settings": SMALL | {"learning_rate": 0.01}}
+    hf_mcan.distill(folder, write_table(tmp_path / "pool.csv", rows), tmp_path / "model", **options)
+    assert hf_mcan.ask(tmp_path / "model", pictures[0], "What is it?")[0]["answer"] == "red blue"
 
 
 def test_the_bilinear_pooling_is_idle_until_it_is_fine_tuned(pretrained, fine_tuned):

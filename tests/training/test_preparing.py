@@ -11,6 +11,7 @@ import torch
 from helpers import feature_task, run_python, tiny_model, tiny_processor, weights_of
 from mock_hub import TOKEN, running_hub
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import (
     AutoModelForVisualQuestionAnswering,
@@ -154,6 +155,10 @@ def test_a_lora_with_new_answers_is_loaded_again(base, request, shapes, picture,
     expected = hf_mcan.ask((trainer.model, trainer.processing_class), picture, "Is it ripe?", top_k=1)
     [best] = pipeline("vqa", model=str(tmp_path))(picture, "Is it ripe?", top_k=1)
     assert best["answer"] == expected[0]["answer"] and best["score"] == pytest.approx(expected[0]["score"], abs=1e-3)
+    weights = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({name: one.clone() for name, one in weights.items() if "classifier" not in name}, file)
+    with pytest.raises(ValueError, match="classifier.* was not loaded"):
+        pipeline("vqa", model=str(tmp_path))
     with pytest.raises(InputError, match="merge_and_unload"):
         parts.mix()
     trainer.model = trainer.model.merge_and_unload()

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import transformers as hf
-from helpers import weights_of
+from helpers import ROOT, weights_of
 from PIL import Image
 
 import hf_mcan
@@ -69,3 +69,9 @@ def test_another_network_keeps_the_presets_image_encoder(asked, is_pretrained, t
     parts = hf_mcan.prepare(shapes / "test.csv", preset="tiny", text_encoder=tiny_preset.question_encoder, **asked)
     assert parts["processing_class"].encoder.model_type == "dinov2"
     assert parts["model"].config.text_rows == is_pretrained
+
+
+@pytest.mark.hub
+def test_the_shipped_model_answers_about_a_photograph():
+    vqa = hf.pipeline("vqa", model=hf_mcan.pretrained("mcan-tiny"))
+    assert vqa(str(ROOT / "hf_mcan" / "training" / "coffee.jpg"), "What is in the cup?")[0]["answer"] == "coffee"
