@@ -87,13 +87,13 @@ def ways(preset, rows, folder):
         "The pipeline: a question of 100 words": (lambda turn: vqa(pictures[turn], "what is it " * 33), ROUNDS, True),
         "The pipeline: 20 questions": (lambda turn: vqa(pictures[turn], asked[:20]), ROUNDS, True),
         f"The pipeline: {BATCH} pictures": (lambda turn: vqa(rows[turn * BATCH : (turn + 1) * BATCH]), 1, True),
-        f"`predict`: {TRAINED_PICTURES} pictures": (uncached(lambda _: hf_mcan.predict(vqa, rows)), 1, True),
-        "`serve`: one question, on an open connection": (request, ROUNDS, False),
+        f"predict: {TRAINED_PICTURES} pictures": (uncached(lambda _: hf_mcan.predict(vqa, rows)), 1, True),
+        "serve: one question, on an open connection": (request, ROUNDS, False),
         "The int8 export: one question": (lambda turn: runner(pictures[turn], question), ROUNDS, False),
-        "`explain`": (lambda turn: hf_mcan.explain(vqa, pictures[turn], question), 1, True),
-        "`hf-mcan ask`, from launch": (command("-m", "hf_mcan", "ask", model), 1, False),
-        "The export's `runner.py`, from launch": (command(folder / "onnx" / "runner.py"), 1, False),
-        f"`train`: {TRAINED_PICTURES} pictures": (uncached(lambda to: hf_mcan.train(rows, to, preset=preset)), 1, True),
+        "explain": (lambda turn: hf_mcan.explain(vqa, pictures[turn], question), 1, True),
+        "hf-mcan ask, from launch": (command("-m", "hf_mcan", "ask", model), 1, False),
+        "The export's runner.py, from launch": (command(folder / "onnx" / "runner.py"), 1, False),
+        f"train: {TRAINED_PICTURES} pictures": (uncached(lambda to: hf_mcan.train(rows, to, preset=preset)), 1, True),
     }
 
 
@@ -116,6 +116,6 @@ if __name__ == "__main__":
     rows = {image: {"image": image, "question": question, "answer": answer} for image, question, answer in cells}
     rows = list(rows.values())[:TRAINED_PICTURES]
     (default, rate), (tiny, _) = (columns(preset, rows) for preset in ("balanced", "tiny"))
-    header = ["Way in", "The default (ms)", "Its share", "`tiny` (ms)", "Tiny's share"]
+    header = ["Way in", "The default (ms)", "Its share", "Tiny (ms)", "Tiny's share"]
     table = [[name, *default[name], *tiny[name]] for name in default]
     publish("ways-in", header, table, f"A linear layer of {SIDE} x {SIDE} ran at {rate}.")
