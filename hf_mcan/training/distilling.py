@@ -298,7 +298,7 @@ def teacher_accuracy(teacher: Grounder, answers: Sequence[str], questions: Quest
     """Of its likeliest answer among these."""
     questions = replace(questions, columns=questions.columns | {"choices": [None] * len(questions)})
     scores = answer_scores(teacher, answers, questions)
-    best = (answers[int(scores_of(scores, [questions[row]]).argmax())] for row in range(len(questions)))
+    best = (answers[int(scores_of(scores, questions[row]).argmax())] for row in range(len(questions)))
     return percent(list(map(question_score, best, questions.columns["answers"])))
 
 

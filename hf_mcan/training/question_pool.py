@@ -25,14 +25,12 @@ class QuestionPool:
     def __init__(self, pictures: Sequence[str], questions: Sequence[str], answers: Sequence[str]) -> None:
         self.answers = answers
         self.all_questions = questions
-        self.questions: dict[str, list[str]] = defaultdict(list)
         self.answered: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self.words: dict[str, set[str]] = defaultdict(set)
         for picture, question, answer in zip(pictures, questions, answers, strict=True):
-            self.questions[picture].append(question)
             self.answered[picture].append((question, answer))
             self.words[picture].update(re.findall(r"\w+", f"{question} {answer}".lower()))
-        self.pictures = list(self.questions)
+        self.pictures = list(self.answered)
 
         places = defaultdict(list)
         for place, picture in enumerate(self.pictures):
@@ -67,9 +65,9 @@ class QuestionPool:
         """The same at every call. A picture that the pool does not know gets random ones."""
         draw = random.Random(picture)
         suited = []
-        if picture in self.questions:
+        if picture in self.answered:
             for place in np.argsort(-self._likeness(picture), kind="stable")[:count]:
-                suited += self.questions[self.pictures[place]]
+                suited += [question for question, _ in self.answered[self.pictures[place]]]
         chosen = list(dict.fromkeys(suited))[: max(count - AT_RANDOM, 0)]
         chosen += draw.choices(self.all_questions, k=count - len(chosen))
         varied = [text.rstrip("? ") if draw.random() < WITHOUT_QUESTION_MARK else text for text in chosen]

@@ -18,9 +18,9 @@ from ..models.answers import AnswerRows, label_key
 IMPOSSIBLE = -1e4  # a log-probability
 
 
-def scores_of(scores: ArrayStore, examples: Sequence[Example]) -> np.ndarray:
-    """(examples, answers)."""
-    return np.concatenate([scores[score_key(one["image_id"], one["question"])] for one in examples])
+def scores_of(scores: ArrayStore, example: Example) -> np.ndarray:
+    """(answers,)."""
+    return scores[score_key(example["image_id"], example["question"])][0]
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Teaching:
             if one["answers"]:
                 row[self.places[label_key(one["answers"][0])]] = 0
             else:
-                row[:] = scores_of(self.targets, [one])[0]
+                row[:] = scores_of(self.targets, one)
         return collate(examples) | {"labels": torch.from_numpy(labels)}
 
     def loss(self, model: VQAForAnswering, inputs: dict[str, Tensor]) -> Tensor:
