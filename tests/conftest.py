@@ -176,9 +176,9 @@ def pretrained(blip, shapes, pool, tmp_path_factory):
 
 
 @pytest.fixture
-def tiny_presets(pretrained, blip, monkeypatch):
-    for name in ("balanced", "best"):
-        tiny = replace(PRESETS[name], encoder=str(blip), question_encoder=str(blip), start=str(pretrained))
+def tiny_presets(pretrained, blip, encoder, monkeypatch):
+    for name, tower in (("balanced", blip), ("best", encoder)):
+        tiny = replace(PRESETS[name], encoder=str(tower), question_encoder=str(blip), start=str(pretrained))
         monkeypatch.setitem(PRESETS, name, tiny)
 
 

@@ -99,13 +99,12 @@ def test_an_old_model_is_a_start_that_learns(name, tmp_path):
     assert hf_mcan.evaluate(tmp_path / "tuned", table)["accuracy"] == 100
 
 
-@pytest.mark.parametrize(
-    "file", sorted(FIXTURES.glob("format-[2-9]/**/recorded.json")), ids=lambda one: one.parent.name
-)
-def test_a_later_model_gives_its_recorded_answers(file, monkeypatch):
+@pytest.mark.parametrize("name", ["default", "best", "tiny", "chat"])
+def test_a_model_of_format_6_gives_its_recorded_answers(name, monkeypatch):
     monkeypatch.chdir(TRAINED)
-    ranked = pipeline("vqa", model=str(file.parent / "default"))(RECORDED["asked"], top_k=3)
-    for answers, expected in zip(ranked, json.loads(file.read_text()), strict=True):
+    ranked = pipeline("vqa", model=str(FIXTURES / "format-6" / name))(RECORDED["asked"], top_k=3)
+    recorded = json.loads((FIXTURES / "format-6" / "recorded.json").read_text())[name]
+    for answers, expected in zip(ranked, recorded, strict=True):
         assert {one["answer"]: one["score"] for one in answers} == pytest.approx(expected, abs=1e-4)
 
 

@@ -18,6 +18,7 @@ from ..questions.answer_list import AnswerList
 from ..support.errors import InputError, listing
 from ..support.runtime import logger
 from .model_init import ModelInit, add_answers_of
+from .second_view import with_second_view
 
 
 def grown_model(parent: Parent, plan: Plan, questions: Questions) -> ModelInit:
@@ -25,6 +26,7 @@ def grown_model(parent: Parent, plan: Plan, questions: Questions) -> ModelInit:
     settings = plan.model
     old = parent.model.float()
     processor = parent.processor
+    has_second_view = plan.encoder and processor.encoder and plan.encoder.revision != processor.encoder.revision
     processor.encoder = plan.encoder
     processor.question_encoder = plan.question_encoder
     known = old.config.num_labels
@@ -51,7 +53,7 @@ def grown_model(parent: Parent, plan: Plan, questions: Questions) -> ModelInit:
             if model_class is type(old) and (fresh or not model.config.blind):
                 raise InputError("With --from, settings cannot change the shape of the model.")
             logger.info(f"Starting afresh: {listing(fresh) or 'nothing'}. Left behind: {listing(left) or 'nothing'}.")
-        return model
+        return with_second_view(model, training) if has_second_view else model
 
     return ModelInit(create, processor, known)
 

@@ -49,13 +49,12 @@ def _random_batch(trunk: VQAModel, generator: torch.Generator) -> dict[str, Tens
     config = trunk.config
     corners = torch.rand(EXAMPLES, REGIONS, 2, generator=generator) / 2
     batch = {
+        "input_ids": torch.randint(config.vocab_size or WORDS, (EXAMPLES, WORDS), generator=generator),
         "text_feats": torch.randn(EXAMPLES, WORDS, config.word_dim, generator=generator),
         "attention_mask": torch.ones(EXAMPLES, WORDS, dtype=torch.long),
         "visual_feats": torch.randn(EXAMPLES, REGIONS, config.visual_feat_dim, generator=generator),
         "visual_pos": torch.cat([corners, corners + 0.5], -1),
     }
-    if config.vocab_size is not None:
-        batch["input_ids"] = torch.randint(config.vocab_size, (EXAMPLES, WORDS), generator=generator)
     return {name: values.to(trunk.device) for name, values in batch.items()}
 
 

@@ -24,6 +24,7 @@ class MCANConfig(VQAConfig):
             paper. It keeps what a narrow network would lose of a wide question encoder's states.
         bilinear_size: Also add the bilinear pooling, of this rank, of the mean word and the mean region. It is not in
             the paper either. With it, fine-tuning quickly learns answers that depend on both at once.
+        bilinear_tokens: That pooling also reads the question's tokens, from a table of so many rows that they share.
     """
 
     model_type = "mcan"
@@ -43,6 +44,7 @@ class MCANConfig(VQAConfig):
     dropout: float | int = 0.1
     word_shortcut: bool = False
     bilinear_size: int | None = None
+    bilinear_tokens: int | None = None
 
     def __post_init__(self, **kwargs: object) -> None:
         if self.intermediate_size is None:

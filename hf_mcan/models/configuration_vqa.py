@@ -147,7 +147,7 @@ class VQAConfig(PreTrainedConfig):
 
     def validate_sizes(self) -> None:
         for name, value in vars(self).items():
-            is_size = name.endswith(("_size", "_dim", "_heads", "_layers", "glimpses", "_factor", "_rank"))
+            is_size = name.endswith(("_size", "_dim", "_heads", "_layers", "glimpses", "_factor", "_rank", "_tokens"))
             if is_size and isinstance(value, int) and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
             if name.endswith("dropout") and not 0 <= value < 1:

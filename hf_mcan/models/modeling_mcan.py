@@ -10,10 +10,11 @@ from transformers import GradientCheckpointingLayer
 from .answer_head import VQAForAnswering
 from .attention import DEFAULT_OPTIONS, AttentionOptions, GuidedAttention, SelfAttention
 from .configuration_mcan import MCANConfig
-from .layers import LSTM, MLP, AttentionPool, Dropout, Rows, SampleLayerNorm, ZeroLinear
+from .layers import LSTM, MLP, AttentionPool, Dropout, ModelInputError, Rows, SampleLayerNorm, ZeroLinear
 from .modeling_vqa import Inputs, VQAModel, VQAModelOutput
 
 BILINEAR_DROPOUT = 0.2
+TOKEN_SCALE = 3  # few examples have any one token, so its row has to learn faster than the other weights
 
 
 class AddAndNorm(SampleLayerNorm):
@@ -76,6 +77,24 @@ class Reduction(nn.Module):
         return self.merge(glimpses.flatten(1)), weights
 
 
+class BagOfTokens(nn.Module):
+    """The sum of a learnt row for each token, which starts at zero. Tokens share rows (Weinberger et al. 2009).
+
+    States that have read the picture hold a guess at the answer, and so blur what exactly was asked.
+    """
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(rows, width))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        rows = F.embedding(input_ids.long() % len(self.weight), self.weight)  # (batch, words, width)
+        return TOKEN_SCALE * (rows * attention_mask.bool()[..., None]).sum(1)
+
+
 class BilinearPooling(nn.Module):
     """Low-rank bilinear pooling (Kim et al. 2017) of the mean word and the mean region. It starts by giving zeros."""
 
@@ -83,6 +102,7 @@ class BilinearPooling(nn.Module):
         super().__init__()
         assert config.bilinear_size is not None
         self.question_proj = nn.Linear(config.word_dim, config.bilinear_size)
+        self.tokens = BagOfTokens(config.bilinear_tokens, config.bilinear_size) if config.bilinear_tokens else None
         self.image_proj = nn.Linear(config.visual_feat_dim, config.bilinear_size)
         self.merge = ZeroLinear(config.bilinear_size, output_size)
         self.dropout = Dropout(BILINEAR_DROPOUT)
@@ -92,7 +112,10 @@ class BilinearPooling(nn.Module):
         image = _normalized(inputs.regions.mean(inputs.features))  # (images, visual_feat_dim)
         if inputs.image_index is not None:
             image = image[inputs.image_index]
-        product = self.question_proj(question).relu() * self.image_proj(self.dropout(image)).relu()
+        question = self.question_proj(question)
+        if self.tokens is not None:
+            question = question + self.tokens(inputs.input_ids, inputs.attention_mask)
+        product = question.relu() * self.image_proj(self.dropout(image)).relu()
         return self.merge(self.dropout(_normalized(product)))
 
 
@@ -166,6 +189,11 @@ class MCANModel(VQAModel):
             fused = fused + self.bilinear(inputs)
         maps = (tuple(m for m in kind if m is not None) or None for kind in (text_maps, visual_maps, cross_maps))
         return VQAModelOutput(self.fusion_norm(fused), text_weights, visual_weights, *maps)
+
+    def question_tokens(self, input_ids: Tensor | None, *others: Tensor | None) -> tuple[Tensor, Tensor]:
+        if input_ids is None and self.words is None and self.config.bilinear_tokens:
+            raise ModelInputError("This model reads `input_ids` as well as `text_feats`. Its processor gives both.")
+        return super().question_tokens(input_ids, *others)
 
     def residual_outputs(self) -> list[nn.Module]:
         layers = [*self.text_layers.named_modules(), *self.visual_layers.named_modules()]

@@ -86,7 +86,9 @@ class VQAOutput(ModelOutput):
 class Inputs:
     """Every question has at least one real word, and every image one real region."""
 
-    word_vectors: Tensor  # (batch, words, word_dim), padded on the right
+    input_ids: Tensor  # (batch, words), padded on the right
+    attention_mask: Tensor
+    word_vectors: Tensor  # (batch, words, word_dim)
     words: Rows
     features: Tensor  # (rows, visual_feat_dim)
     regions: Rows
@@ -355,7 +357,7 @@ class VQAModel(VQAPreTrainedModel):
             boxes = None if boxes is None else boxes[image_index]
             image_index = None
 
-        inputs = Inputs(word_vectors, words, features, regions, boxes, image_index)
+        inputs = Inputs(input_ids, attention_mask, word_vectors, words, features, regions, boxes, image_index)
         if states:
             inputs.text_hidden_states = []
             inputs.visual_hidden_states = []

@@ -48,10 +48,19 @@ def _first_reason(reasons: dict[str, object]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def _is_other(name: object, own: str | None) -> bool:
+    return name is not None and str(name) != own
+
+
 def _names_other_encoders(options: Options, preset: Preset) -> bool:
-    names = options.get("encoder"), settings_of(options).get("text_encoder")
-    own_names = preset.encoder, preset.question_encoder
-    return any(name is not None and str(name) != own for name, own in zip(names, own_names, strict=True))
+    reader_name = settings_of(options).get("text_encoder")
+    return _is_other(options.get("encoder"), preset.encoder) or _is_other(reader_name, preset.question_encoder)
+
+
+def _leaves_the_start_blind(options: Options, preset: Preset) -> bool:
+    """Under another image encoder, a start keeps only what its question encoder tells it of the picture."""
+    is_replaced = _is_other(options.get("encoder"), preset.encoder)
+    return is_replaced and not reads_pictures(str(preset.question_encoder), **hub_options(options))
 
 
 def choose_preset(options: Options, data: DataSummary, saved: dict) -> str:
@@ -88,7 +97,8 @@ def pretrained_start(options: Options, preset: Preset) -> str | None:
         {
             "it is an MCAN": options.get("model") not in (None, "mcan"),
             "a paper's recipe was asked for": options.get("recipe") not in (None, SMALL_DATA),
-            "it has other encoders": _names_other_encoders(options, preset),
+            "it has another question encoder": _is_other(settings.get("text_encoder"), preset.question_encoder),
+            "it has another image encoder": _leaves_the_start_blind(options, preset),
             "its image encoder is frozen": settings.get("tuned_blocks"),
             f"it has its own {' and '.join(changed)}": changed,
         }
@@ -108,34 +118,42 @@ def choose_encoders(
     settings = settings_of(options)
     name = options.get("encoder")
     size = options.get("image_size")
+    if name is None and preset.encoder != preset.question_encoder:
+        name = preset.encoder
+        size = size or preset.image_size
     reader_name = settings.get("text_encoder", preset.question_encoder)
-    is_named = name is not None and str(name) != reader_name
-    has_own_tower = is_named or any(map(settings.get, ("tuned_blocks", *NEED_TEXT_TOWER)))
+    has_own_tower = _is_other(name, reader_name) or any(map(settings.get, ("tuned_blocks", *NEED_TEXT_TOWER)))
 
     reader = None
     if reader_name not in (None, NO_ENCODER) and reads_pictures(reader_name, **hub):
-        reader_size = preset.image_size if has_own_tower else size or preset.image_size
+        reader_size = preset.question_size if has_own_tower else size or preset.question_size
         reader = QuestionEncoder.from_name(reader_name, reader_size, **hub)
     if data.features is not None:
         return _maker_of(data.features, options), reader
     if reader and not has_own_tower and reader.model_type in BACKBONES:
         name = reader.name
         size = reader.image_size
-    elif name is None and preset.encoder != preset.question_encoder:
-        name = preset.encoder
-        size = size or preset.image_size
     return ImageEncoder.from_name(name or DEFAULT_ENCODER, options.get("grid"), size, **hub), reader
 
 
 def _encoders_of(
     parent: Parent, options: Options, preset: Preset
 ) -> tuple[ImageEncoder | None, QuestionEncoder | None]:
-    if options.get("from_model") and any(options.get(flag) is not None for flag in ENCODER_FLAGS):
-        raise InputError(f"With --from, the encoders are those of {options['from_model']}. Leave out their flags.")
     encoder = parent.processor.encoder
     reader = parent.processor.question_encoder
-    size = options.get("image_size") or preset.image_size
-    return encoder and encoder.resized(size, options.get("grid")), reader and reader.resized(size)
+    if options.get("from_model"):
+        if any(options.get(flag) is not None for flag in ENCODER_FLAGS):
+            raise InputError(f"With --from, the encoders are those of {options['from_model']}. Leave out their flags.")
+        return encoder, reader
+
+    assert encoder is not None and reader is not None
+    name = options.get("encoder") or preset.encoder or DEFAULT_ENCODER
+    size = options.get("image_size")
+    if encoder.comes_from(name):
+        size = size or preset.image_size or preset.question_size
+        return encoder.resized(size, options.get("grid")), reader.resized(size)
+    other = ImageEncoder.from_name(name, options.get("grid"), size, **hub_options(options))
+    return other, reader.resized(preset.question_size)
 
 
 def _maker_of(features: Mapping[str, Regions], options: Options) -> ImageEncoder | None:

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig
 from ..checkpoints import DEFAULT_MODEL, TINY_MODEL
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import NEED_TEXT_TOWER
-from ..processing.question_encoder import BLIP_VQA
+from ..processing.encoder import DEFAULT_ENCODER
+from ..processing.question_encoder import BLIP_VQA, IMAGE_SIZE
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
 from .families import FAMILIES
@@ -42,14 +43,16 @@ class Preset:
     """
     Args:
         encoder, question_encoder: The frozen encoders. By default, SigLIP and the recipe's own text encoder.
-        image_size: The side in pixels at which they see the pictures.
-        start: The pretrained model over those encoders, which is fine-tuned.
+        image_size: The side in pixels at which the image encoder sees the pictures. By default, its own.
+        start: The pretrained model over that question encoder, which is fine-tuned.
+        question_size: The side at which the question encoder sees the pictures, if it does.
     """
 
     encoder: str | None = None
     question_encoder: str | None = None
     image_size: int | None = None
     start: str | None = None
+    question_size: int = IMAGE_SIZE
 
 
 TINY = "tiny"
@@ -58,8 +61,8 @@ DEFAULT_PRESET = "balanced"
 PRESETS = {
     TINY: Preset("facebook/dinov2-small", ENGLISH_ENCODER, 168, TINY_MODEL),
     FAST: Preset(),
-    DEFAULT_PRESET: Preset(BLIP_VQA, BLIP_VQA, 224, DEFAULT_MODEL),
-    "best": Preset(BLIP_VQA, BLIP_VQA, 384, DEFAULT_MODEL),
+    DEFAULT_PRESET: Preset(BLIP_VQA, BLIP_VQA, IMAGE_SIZE, DEFAULT_MODEL),
+    "best": Preset(DEFAULT_ENCODER, BLIP_VQA, start=DEFAULT_MODEL, question_size=384),
 }
 
 _ADAMAX: dict = {

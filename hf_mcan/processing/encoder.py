@@ -88,6 +88,10 @@ class FrozenEncoder:
         """Everything that its outputs depend on. A folder counts by its content, wherever it is."""
         raise NotImplementedError
 
+    def comes_from(self, name: str | PathLike) -> bool:
+        """Whether this Hub id or folder is its checkpoint."""
+        return folder_digest(Path(name)) == self.revision if Path(name).is_dir() else str(name) == self.name
+
     @property
     def code(self) -> list:
         """The classes that it runs, whose files a checkpoint must carry."""

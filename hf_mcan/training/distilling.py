@@ -192,7 +192,7 @@ def _encoders(preset: Preset, teacher: StrPath, device: torch.device) -> tuple[I
         teacher if name in (BLIP_VQA, None) else name for name in (preset.encoder, preset.question_encoder)
     )
     encoder = ImageEncoder.from_name(for_pictures, image_size=preset.image_size)
-    reader = QuestionEncoder.from_name(for_questions, preset.image_size)
+    reader = QuestionEncoder.from_name(for_questions, preset.question_size)
     return encoder.to(device).at_its_quickest(), reader.to(device).at_its_quickest()
 
 
