@@ -108,7 +108,7 @@ def publish_tables(work):
 if __name__ == "__main__":
     data, work = map(Path, sys.argv[1:3])
     cells = [(name, labels, DEFAULT_PRESET) for name in DATA_SETS for labels in (*FEW, "all")]
-    cells += [(name, "all", preset) for name in ("daquar", "slake") for preset in PRESETS]
+    cells += [(name, "all", preset) for name in ("daquar", "slake", "pathvqa") for preset in PRESETS]
     everything = [f"{name}:0:0:{preset}" for name in DATA_SETS for preset in (DEFAULT_PRESET, TINY)]
     everything += [f"{name}:{labels}:{run}:{preset}" for name, labels, preset in cells for run in range(RUNS)]
     for one in sys.argv[3:] or everything:

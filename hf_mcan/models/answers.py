@@ -94,9 +94,7 @@ def rows_for(
     weight = model.classifier.weight.detach()
     bias = model.classifier.bias.detach()
     if model.text_rows is not None:
-        vectors = vectors_of(names)
-        assert vectors is not None
-        return _text_rows(model, names, vectors, 0 if for_training else CHOICE_BIAS)
+        return _text_rows(model, names, processor.token_vectors(names), 0 if for_training else CHOICE_BIAS)
 
     vectors = tokens = None
     if model.answer_text is not None:

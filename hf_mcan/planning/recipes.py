@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig
 from ..checkpoints import DEFAULT_MODEL, TINY_MODEL
 from ..models.answer_head import VQAForAnswering
 from ..models.configuration_vqa import NEED_TEXT_TOWER
-from ..processing.encoder import DEFAULT_ENCODER
 from ..processing.question_encoder import BLIP_VQA, IMAGE_SIZE
 from ..questions.answers import PAPER_MIN_COUNT
 from ..support.errors import InputError, check_choice
@@ -62,7 +61,7 @@ PRESETS = {
     TINY: Preset("facebook/dinov2-small", ENGLISH_ENCODER, 168, TINY_MODEL),
     FAST: Preset(),
     DEFAULT_PRESET: Preset(BLIP_VQA, BLIP_VQA, IMAGE_SIZE, DEFAULT_MODEL),
-    "best": Preset(DEFAULT_ENCODER, BLIP_VQA, start=DEFAULT_MODEL, question_size=384),
+    "best": Preset("google/siglip2-base-patch16-224", BLIP_VQA, start=DEFAULT_MODEL, question_size=384),
 }
 
 _ADAMAX: dict = {

@@ -267,11 +267,15 @@ class MCANProcessor(ProcessorMixin):
         rows = self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
         return [[] if self.tokenizer.unk_token_id in ids else ids for ids in rows]
 
+    def token_vectors(self, answers: Sequence[str]) -> torch.Tensor:
+        """(answers, width) unit vectors from the question encoder. A pretrained model's rows start as these."""
+        assert self.question_encoder is not None
+        return self.question_encoder.answer_vectors(self.text_tokens(answers))
+
     def answer_vectors(self, answers: Sequence[str]) -> torch.Tensor | None:
         """(answers, width) unit vectors, from the image encoder's text tower or else from the question encoder."""
         if self.encoder is None or not self.encoder.has_text_tower:
-            reader = self.question_encoder if self.gives_word_states else None
-            return reader.answer_vectors(self.text_tokens(answers)) if reader else None
+            return self.token_vectors(answers) if self.gives_word_states else None
         vectors = self.encoder.text_vectors([answer_prompt(answer) for answer in answers])
         return torch.nn.functional.normalize(torch.stack(list(vectors)), dim=-1)
 

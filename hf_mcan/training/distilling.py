@@ -254,7 +254,7 @@ def _student(
     recipe: Recipe, answers: list[str], questions: Questions, encoder: ImageEncoder, reader: QuestionEncoder
 ) -> Predictor:
     processor = MCANProcessor(reader.load_tokenizer(), encoder, recipe.max_question_length, question_encoder=reader)
-    vectors = reader.answer_vectors(processor.text_tokens(answers))
+    vectors = processor.token_vectors(answers)
     config = MCANConfig(
         **recipe.config,
         vocab_size=None,
@@ -280,7 +280,7 @@ def with_bilinear_pooling(model: VQAForAnswering) -> VQAForAnswering:
 
 
 def _text_rows(student: Predictor, answers: list[str]) -> AnswerRows:
-    vectors = student.processor.answer_vectors(answers or [""])
+    vectors = student.processor.token_vectors(answers or [""])
     assert vectors is not None
     vectors = vectors[: len(answers)].to(student.model.device)
     return AnswerRows(answers, vectors, vectors.new_zeros(len(answers)))

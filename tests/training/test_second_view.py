@@ -49,6 +49,15 @@ def test_any_encoder_starts_as_the_pretrained_model_does_on_mean_regions(tiny_pr
     assert_close(logits[:, : start.config.num_labels], start(**dict(batch) | {"visual_feats": means}).logits)
 
 
+def test_new_rows_come_from_the_question_encoder_beside_a_text_tower(tiny_presets, default_parts, picture):
+    rows = [{"image": picture, "question": "What?", "answer": answer} for answer in ("red", "pink")]
+    own, other = (
+        hf_mcan.prepare(rows, preset="balanced", encoder=name)["model"] for name in (None, default_parts["encoder"])
+    )
+    assert other.config.answers[-1] == "pink" and other.config.bilinear_tokens
+    assert_close(other.classifier.weight, own.classifier.weight)
+
+
 def test_the_size_is_the_image_encoders_and_a_shared_tower_follows_it(tiny_presets, blip, shapes):
     def sizes(**options):
         plan = set_up(shapes / "test.csv", None, {"preset": "best"} | options).plan
