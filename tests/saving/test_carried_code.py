@@ -11,7 +11,13 @@ import transformers as hf
 from helpers import run_python, without
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-WITH_PARTS = ["format-1/trained/tuned-blocks", "format-1/trained/default", "format-5/fast", "format-5/balanced"]
+WITH_PARTS = [
+    "format-1/trained/tuned-blocks",
+    "format-1/trained/default",
+    "format-5/fast",
+    "format-5/balanced",
+    "format-6/best",
+]
 ASK = """
 import json, transformers
 picture, deep, *folders = sys.argv[1:]
