@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,13 +31,3 @@ def worker_count(device: torch.device, batches: int, first_batch: Callable[[], d
     if count < wanted:
         logger.info(f"{SHARED_MEMORY} has room for {count} loader workers. In Docker, --shm-size gives it more.")
     return min(count, wanted)
-
-
-def _let_collectives_finish() -> None:
-    """After one, gloo's thread asks for the GIL, and Python 3.11 can deadlock a worker forked just then (gh-112275)."""
-    if process_count() > 1:
-        time.sleep(0.02)
-
-
-if CONTEXT and sys.version_info < (3, 12):
-    os.register_at_fork(before=_let_collectives_finish)

@@ -1,7 +1,10 @@
 """Processes and progress."""
 
+import atexit
 import logging
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -76,6 +79,22 @@ def agreed(value: Value) -> Value:
 
 def my_share(items: list) -> list:
     return items[process_index() :: process_count()]
+
+
+def _let_collectives_finish(seconds: float) -> None:
+    """Just after a collective returns, gloo's thread asks for the GIL in order to free its tensors.
+
+    Destroying the group would not wait for that thread while a `DistributedDataParallel` holds it.
+    """
+    if process_count() > 1:
+        time.sleep(seconds)
+
+
+# If Python is shutting down by then, the process aborts, and the launcher stops the others in the middle of their work.
+atexit.register(_let_collectives_finish, 0.5)
+# Python 3.11 can deadlock a loader's worker that is forked just then (gh-112275).
+if hasattr(os, "register_at_fork") and sys.version_info < (3, 12):
+    os.register_at_fork(before=lambda: _let_collectives_finish(0.02))
 
 
 def progress(items: Iterable | None, description: str, unit: str, **options: object) -> tqdm:

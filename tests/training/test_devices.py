@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 import torch
 from accelerate import infer_auto_device_map
-from helpers import QUICK, ROOT, feature_task, in_two_processes, random_batch, run_python, tiny_model, write_table
+from helpers import (
+    QUICK,
+    ROOT,
+    feature_task,
+    free_port,
+    in_two_processes,
+    random_batch,
+    run_python,
+    tiny_model,
+    write_table,
+)
 from lifecycle import go_through_it_all
 from torch._dynamo.utils import counters
 from torch.nn import functional as F
@@ -101,6 +111,27 @@ def test_each_process_draws_its_own_noise(two_ranks):
 
 def test_processes_wait_hours_for_one_that_reads_or_encodes(two_ranks):
     assert all(rank["patience"] >= 12 * 3600 for rank in two_ranks)
+
+
+EXITS_AFTER_A_COLLECTIVE = """
+import os, sys
+from hf_mcan.support import runtime
+sys.setswitchinterval(10)  # so that gloo's thread is not given the GIL in passing
+for port in sys.argv[1:]:
+    for rank in "01":
+        if os.fork() == 0:
+            os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+            runtime.connect_processes(on_cpu=True)
+            runtime.wait_for_everyone()
+            sys.exit()
+    print(os.wait()[1], os.wait()[1], flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="starting so many processes afresh would take minutes")
+def test_processes_end_cleanly_just_after_a_collective():
+    ports = [free_port() for _ in range(8)]  # with no wait at the end, one pair in four aborts
+    assert run_python("-c", EXITS_AFTER_A_COLLECTIVE, *ports).stdout.split() == ["0", "0"] * len(ports)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="workers are off by default here")
