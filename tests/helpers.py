@@ -195,8 +195,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+def run_two_pythons(*arguments):
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    return run_python(*launcher.split(), *arguments)
+
+
 def in_two_processes(job, folder, options):
     """What a job of in_two_processes.py gave in each."""
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    run_python(*launcher.split(), ROOT / "tests" / "in_two_processes.py", job, folder, json.dumps(options, default=str))
+    run_two_pythons(ROOT / "tests" / "in_two_processes.py", job, folder, json.dumps(options, default=str))
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]

@@ -280,9 +280,7 @@ def with_bilinear_pooling(model: VQAForAnswering) -> VQAForAnswering:
 
 
 def _text_rows(student: Predictor, answers: list[str]) -> AnswerRows:
-    vectors = student.processor.token_vectors(answers or [""])
-    assert vectors is not None
-    vectors = vectors[: len(answers)].to(student.model.device)
+    vectors = student.processor.token_vectors(answers or [""])[: len(answers)].to(student.model.device)
     return AnswerRows(answers, vectors, vectors.new_zeros(len(answers)))
 
 

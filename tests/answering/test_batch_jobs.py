@@ -9,7 +9,7 @@ from itertools import count, islice
 
 import datasets
 import pytest
-from helpers import QUICK, free_port, run_python, write_table
+from helpers import QUICK, run_python, run_two_pythons, write_table
 from transformers import pipeline
 
 import hf_mcan
@@ -54,8 +54,7 @@ def test_a_killed_job_goes_on_in_two_processes_and_writes_the_same_table(trained
     command = ["predict", trained, table, "--output", tmp_path / "parts.csv", "--scores"]
     assert run_python("-c", KILLED_AT_THE_SECOND_PART, *command, check=False).returncode == 9
     assert not (tmp_path / "parts.csv").exists()
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    assert "An earlier run was stopped" in run_python(*launcher.split(), "-m", "hf_mcan", *command).stderr
+    assert "An earlier run was stopped" in run_two_pythons("-m", "hf_mcan", *command).stderr
     assert (tmp_path / "parts.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
     assert not list(tmp_path.rglob("*.sqlite*"))
 
