@@ -23,6 +23,8 @@ from .pretrained import load_whole, loading
 from .question_encoder import QUESTION_NETWORKS, QuestionNetwork
 
 PLACEHOLDER = "THE QUESTION"
+# Or the last state would start a sentence, and hold no answer. Before the questions, it is read once for each picture.
+INSTRUCTION = "Answer with a single word or a short phrase.\n"
 # By `model_type`: one that treats a picture as the model's own does, and needs no libraries for videos.
 PROCESSORS = {"smolvlm": "Idefics3Processor"}
 
@@ -90,7 +92,7 @@ class ChatNetwork(QuestionNetwork):
         pictures = images.float().round().byte().permute(0, 2, 3, 1).cpu().numpy()
         states = []
         for picture, asked in zip(pictures, input_ids.chunk(len(images)), strict=True):
-            opening = self.inputs(Image.fromarray(picture), self.opening)
+            opening = self.inputs(Image.fromarray(picture), self.opening + INSTRUCTION)
             seen = self.model.base_model(**opening, use_cache=True)[self.cache_name]
             seen.batch_repeat_interleave(len(asked))
             states.append(self.model.base_model(input_ids=asked, **self.after(seen))[0])

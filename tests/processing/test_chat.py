@@ -8,7 +8,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import hf_mcan
-from hf_mcan.processing.chat import templated
+from hf_mcan.processing.chat import INSTRUCTION, templated
 from hf_mcan.processing.question_encoder import QuestionEncoder
 
 QUESTIONS = ["Is it red?", "What colour is it, is it pink?"]
@@ -21,10 +21,11 @@ def test_the_states_are_those_of_each_whole_prompt_alone(llava):
     model, processor = hf.AutoModel.from_pretrained(llava), hf.AutoProcessor.from_pretrained(llava)
     for picture in pictures:
         for question, own in zip(QUESTIONS, states, strict=False):
-            prompt = templated(processor, question)
+            prompt = templated(processor, INSTRUCTION + question)
             inputs = processor(Image.fromarray(picture), prompt, add_special_tokens=False, return_tensors="pt")
+            opening = 5 + len(processor.tokenizer.tokenize(INSTRUCTION))  # the picture's tokens come first
             with torch.no_grad():
-                expected = F.layer_norm(model(**inputs).last_hidden_state[0, 5:], (16,))  # after the picture's tokens
+                expected = F.layer_norm(model(**inputs).last_hidden_state[0, opening:], (16,))
             np.testing.assert_allclose(own, expected, atol=1e-4)
 
 
