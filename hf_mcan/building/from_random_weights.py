@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..features.answer_vectors import answer_vectors, patch_projection
 from ..features.joining import Questions, thinned
+from ..features.question_states import question_states, state_key
 from ..models.answer_head import VQAForAnswering
 from ..models.answer_text import AnswerText
 from ..models.configuration_vqa import NEED_TEXT_TOWER
@@ -89,6 +90,12 @@ def new_model(plan: Plan, questions: Questions, options: Options) -> ModelInit:
                 mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
         if settings.start_from_frequencies:
             _start_from_frequencies(model, answers, training)
+        if config.standardize_words and plan.question_encoder:
+            states = _sample_words(training, plan.question_encoder)
+            model.model.word_standardizer.load_state_dict(_statistics(states))
+        if config.text_rows:
+            model.classifier.weight.data.copy_(processor.token_vectors(answers.names))
+            torch.nn.init.eye_(model.model.shortcut.weight)
         return model
 
     return ModelInit(create, processor)
@@ -136,12 +143,21 @@ def sample_regions(questions: Questions) -> list:
     return [questions.regions[key] for key in thinned(keys, SAMPLED_IMAGES)]
 
 
+def _sample_words(questions: Questions, reader: QuestionEncoder) -> list[np.ndarray]:
+    states = question_states(reader, questions.asked, questions.sources)
+    return [states[state_key(*one)] for one in thinned(list(questions.asked), SAMPLED_QUESTIONS)]
+
+
 def standardize(model: VQAForAnswering, sample: list[Regions]) -> None:
-    features = torch.from_numpy(np.concatenate([one.features for one in sample])).float()
+    model.model.standardizer.load_state_dict(_statistics([one.features for one in sample]))
+
+
+def _statistics(sample: list[np.ndarray]) -> dict[str, Tensor]:
+    features = torch.from_numpy(np.concatenate(sample)).float()
     spread = features.std(0, correction=0)
     # A feature that hardly varies in training must not be magnified without bound later.
     spread = spread.clamp(min=spread.mean() / 10 + 1e-6)
-    model.model.standardizer.load_state_dict({"mean": features.mean(0), "std": spread})
+    return {"mean": features.mean(0), "std": spread}
 
 
 @torch.no_grad()

@@ -62,7 +62,7 @@ class AnswerRows:
 
 
 class TextRows(nn.Module):
-    """For a model that was pretrained so that an answer's text vector serves as its row. It holds their scale."""
+    """For a model in which an answer's text vector serves as its row. It holds their scale."""
 
     scale: Tensor
 

@@ -27,8 +27,9 @@ class VQAConfig(PreTrainedConfig):
         image_blocks_config: The part of the image encoder that the model owns and trains; see `ImageBlocks`.
         freeze_words: Do not train the word table or the text encoder.
         standardize_features: Shift and scale the regions by statistics that are saved with the model.
+        standardize_words: Do the same to the states that the processor's question encoder gives.
         feature_noise: The standard deviation of noise that training adds to each image's regions.
-        text_rows: The model was pretrained so that an answer's text vector serves as its row of the last layer.
+        text_rows: An answer's text vector serves as the start of its row in the last layer.
         answer_vectors: Add to each logit the match of the fused vector with that answer's text.
         answer_prior: Add to each logit the similarity of the image to that answer's text, weighted by the question.
         answer_mentions: Notice the answers that the question names, and whether the image matches them.
@@ -52,6 +53,7 @@ class VQAConfig(PreTrainedConfig):
     image_blocks_config: dict | None = None
     freeze_words: bool = False
     standardize_features: bool = False
+    standardize_words: bool = False
     feature_noise: float | int = 0.0
     text_rows: bool = False
     answer_vectors: bool = False

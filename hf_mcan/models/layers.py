@@ -257,7 +257,7 @@ class ZeroLinear(nn.Linear):
 
 
 class Standardizer(nn.Module):
-    """Shifts and scales each feature by statistics of the training images."""
+    """Shifts and scales each feature by statistics of the training data."""
 
     mean: Tensor
     std: Tensor

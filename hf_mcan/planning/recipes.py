@@ -33,7 +33,7 @@ ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # These fields of a config follow from the data, the encoders or the held-out questions.
 DERIVED_FIELDS = {"vocab_size", "visual_feat_dim", "pad_token_id", "text_encoder_config", "format_version"}
-DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "text_rows", "mix", "has_grounder"}
+DERIVED_FIELDS |= {"image_blocks_config", "whole_by_box", "text_rows", "standardize_words", "mix", "has_grounder"}
 DERIVED_FIELDS |= {"probe_shape", "probe_frequencies", "probe_floor", "familiar_shapes", "promise"}
 
 

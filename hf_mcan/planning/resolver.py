@@ -136,13 +136,25 @@ def _from_random_weights(
         config["question_encoder"] = "linear"
     if not has_text_encoder and (not has_glove or recipe.name == SMALL_DATA):
         config.pop("freeze_words", None)
-    if not (encoder and encoder.has_text_tower):
+    if reader and reader.network_class.is_language_model:
+        config |= _over_language_model(recipe, reader, user)
+    if config.get("text_rows") or not (encoder and encoder.has_text_tower):
         config = {name: value for name, value in config.items() if name not in NEED_TEXT_TOWER}
 
     first_features = next(iter((data.features or {}).values()), None)
     if getattr(encoder or first_features, "grid", None):
         changes["max_regions"] = None  # a detector's first regions are its best, but a grid's are its top
     return changes | {"config": config}
+
+
+def _over_language_model(recipe: Recipe, reader: QuestionEncoder, user: dict) -> dict:
+    """MCAN starts as that model's own last layer: its states go straight to the answers' text vectors."""
+    config = {"standardize_words": True}  # a few of their features are dozens of times the others
+    shortcut = {"word_shortcut": True, "fused_size": reader.text_config.hidden_size}
+    is_overruled = user.keys() & {*shortcut, *NEED_TEXT_TOWER}
+    if recipe.name != SMALL_DATA or "word_shortcut" not in config_fields(recipe.model) or is_overruled:
+        return config
+    return config | shortcut | {"text_rows": True, "loss": "ce"}
 
 
 def _as_begun(recipe: Recipe, saved: dict) -> dict:

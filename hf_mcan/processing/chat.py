@@ -50,6 +50,7 @@ class ChatNetwork(QuestionNetwork):
     """A question's words are followed by the template's, whose last state is the one that would start the answer."""
 
     model_class = "AutoModelForImageTextToText"
+    is_language_model = True
     can_be_exported = False
     # Its own processor takes the picture's bytes from here.
     preprocessing = {"size": 512, "image_mean": [0.0] * 3, "image_std": [1 / 255] * 3}

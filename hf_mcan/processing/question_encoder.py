@@ -32,6 +32,7 @@ class QuestionNetwork(nn.Module):
 
     model_class: ClassVar[type[PreTrainedModel] | str] = "AutoModel"  # the class of `self.model`, or its name
     reads_pictures: ClassVar[bool] = True
+    is_language_model: ClassVar[bool] = False  # whether its states score the next token by the token vectors
     can_be_exported: ClassVar[bool] = True
     preprocessing: ClassVar[dict] = {}  # a fixed `size`, `image_mean` or `image_std`, in place of the checkpoint's
     gives_patches: ClassVar[bool] = False  # whether `encode_images` gives a class token's state and then the patches'

@@ -29,6 +29,18 @@ def test_the_states_are_those_of_each_whole_prompt_alone(llava):
             np.testing.assert_allclose(own, expected, atol=1e-4)
 
 
+def test_a_network_starts_from_standardized_states_and_the_output_embedding(llava, default_parts, shapes):
+    parts = hf_mcan.prepare(shapes / "train.csv", encoder=default_parts["encoder"], text_encoder=llava)
+    model, processor, training = parts["model"], parts["processing_class"], parts["train_dataset"]
+    batch = parts["data_collator"]([training[row] for row in range(len(training))])
+    inputs = {name: batch[name] for name in ("text_feats", "attention_mask", "visual_feats")}
+    words = model.model(**inputs).word_vectors[batch["attention_mask"].bool()]
+    assert words.mean(0).abs().max() < 0.01 and (words.std(0) - 1).abs().max() < 0.05
+    table = hf.AutoModelForImageTextToText.from_pretrained(llava).lm_head.weight
+    red = (table - table.mean(0))[processor.tokenizer.convert_tokens_to_ids("red")]
+    torch.testing.assert_close(model.classifier.weight[model.config.label2id["red"]], F.normalize(red, dim=0))
+
+
 def test_it_trains_is_saved_whole_and_answers(llava, default_parts, shapes, picture, tmp_path):
     settings = {"hidden_size": 32, "final_fit": False, "question_only": False}
     options = {"encoder": default_parts["encoder"], "text_encoder": llava, "epochs": 20, "settings": settings}
