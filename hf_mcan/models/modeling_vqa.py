@@ -275,7 +275,7 @@ class VQAModel(VQAPreTrainedModel):
             self.words = nn.Embedding(config.vocab_size, config.word_dim)
         self.image_blocks = part("image_blocks")(config.image_blocks_config) if config.image_blocks_config else None
         self.standardizer = Standardizer(config.visual_feat_dim) if config.standardize_features else nn.Identity()
-        self.word_standardizer = Standardizer(config.word_dim) if config.standardize_words else nn.Identity()
+        self.word_standardizer = Standardizer(config.word_dim) if config.standardize_words else None
         self.freeze_as_configured()
 
     def freeze_as_configured(self) -> None:
@@ -419,7 +419,9 @@ class VQAModel(VQAPreTrainedModel):
         mask = _never_empty(mask)
         if self.words is None:
             states: Any = inputs_embeds if text_feats is None else text_feats
-            states = self.word_standardizer(states.to(self.dtype))
+            states = states.to(self.dtype)
+            if self.word_standardizer is not None:
+                states = self.word_standardizer(states)
             return _resize(states, OPENVQA_WORDS) if self._reads_padding else states, Rows(mask)
         if inputs_embeds is not None:
             given, inputs_embeds = (_resize(one, input_ids.shape[1]) for one in (given, inputs_embeds))
