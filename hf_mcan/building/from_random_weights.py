@@ -90,7 +90,7 @@ def new_model(plan: Plan, questions: Questions, options: Options) -> ModelInit:
                 mentions.set_answers(processor.answer_tokens(answers.names), **inputs)
         if settings.start_from_frequencies:
             _start_from_frequencies(model, answers, training)
-        if config.standardize_words and plan.question_encoder:
+        if model.model.word_standardizer is not None and plan.question_encoder:
             states = _sample_words(training, plan.question_encoder)
             model.model.word_standardizer.load_state_dict(_statistics(states))
         if config.text_rows:
