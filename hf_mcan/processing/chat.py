@@ -23,7 +23,7 @@ from .pretrained import load_whole, loading
 from .question_encoder import QUESTION_NETWORKS, QuestionNetwork
 
 PLACEHOLDER = "THE QUESTION"
-# Or the last state would start a sentence, and hold no answer. Before the questions, it is read once for each picture.
+# It makes the last state predict an answer, and not a sentence. It comes first, so a picture's questions share it.
 INSTRUCTION = "Answer with a single word or a short phrase.\n"
 # By `model_type`: one that treats a picture as the model's own does, and needs no libraries for videos.
 PROCESSORS = {"smolvlm": "Idefics3Processor"}
